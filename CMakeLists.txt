@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/kvferry.h kvf_version_line REGEX "define KVF_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" kvf_version "${kvf_version_line}")
+project(kvferry VERSION ${kvf_version} LANGUAGES C)
+
+option(KVF_WERROR "Treat warnings as errors" OFF)
+set(KVF_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(KVF_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(KVF_SANITIZE)
+  add_compile_options(-fsanitize=${KVF_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${KVF_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+include(GNUInstallDirs)
+include(cmake/Kernels.cmake)
+
+add_subdirectory(src)
+foreach(part cli python examples tests)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    enable_testing()
+    add_subdirectory(${part})
+  endif()
+endforeach()

@@ -1,0 +1,96 @@
+#include "accel/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+bool kvf_cuda_driver_find(const kvf_cuda_driver *driver, const char *name, int version, void *call)
+{
+    void *address = NULL;
+    int found = 0;
+    if (driver->get_proc_address(name, &address, version, 0, &found) != KVF_CU_SUCCESS) {
+        address = NULL;
+    }
+    memcpy(call, &address, sizeof address);
+    return address != NULL;
+}
+
+const char *kvf_cuda_error_name(const kvf_cuda_driver *driver, int error)
+{
+    const char *name = NULL;
+    if (driver->cuGetErrorName(error, &name) != KVF_CU_SUCCESS || name == NULL) {
+        return "an unknown CUDA error";
+    }
+    return name;
+}
+
+/* Returns the name of the first call that the driver lacks, or NULL. */
+static const char *find_required_calls(kvf_cuda_driver *driver)
+{
+    static const struct {
+        const char *name;
+        int version;
+        size_t member;
+    } calls[] = {
+#define KVF_CUDA_ROW(name, version, parameters) {#name, version, offsetof(kvf_cuda_driver, name)},
+        KVF_CUDA_CALLS(KVF_CUDA_ROW)
+#undef KVF_CUDA_ROW
+    };
+    for (size_t i = 0; i < sizeof calls / sizeof calls[0]; i++) {
+        void *member = (char *)driver + calls[i].member;
+        if (!kvf_cuda_driver_find(driver, calls[i].name, calls[i].version, member)) {
+            return calls[i].name;
+        }
+    }
+    return NULL;
+}
+
+bool kvf_cuda_driver_load(kvf_cuda_driver *driver, char *why, size_t why_size)
+{
+    memset(driver, 0, sizeof *driver);
+    /* Never closed: the driver keeps threads of its own. */
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (library == NULL) {
+        snprintf(why, why_size, "no CUDA driver (%s)", dlerror());
+        return false;
+    }
+    void *lookup = dlsym(library, "cuGetProcAddress_v2");
+    memcpy(&driver->get_proc_address, &lookup, sizeof lookup);
+    const char *missing = lookup == NULL ? "cuGetProcAddress_v2" : find_required_calls(driver);
+    if (missing != NULL) {
+        snprintf(why, why_size, "the CUDA driver lacks %s: CUDA 12.0 or later is needed", missing);
+        return false;
+    }
+    int error = driver->cuInit(0);
+    if (error == KVF_CU_SUCCESS) {
+        error = driver->cuDriverGetVersion(&driver->version);
+    }
+    if (error != KVF_CU_SUCCESS) {
+        snprintf(why, why_size, "the CUDA driver does not start: %s (%d)",
+                 kvf_cuda_error_name(driver, error), error);
+        return false;
+    }
+    if (driver->version >= 13000) {
+        kvf_cuda_driver_find(driver, "cuMemcpyBatchAsync", 13000, &driver->batch_13000);
+    } else if (driver->version >= 12080) {
+        kvf_cuda_driver_find(driver, "cuMemcpyBatchAsync", 12080, &driver->batch_12080);
+    }
+    return true;
+}
+
+int kvf_cuda_driver_batch(const kvf_cuda_driver *driver, uint64_t *dsts, uint64_t *srcs,
+                          size_t *sizes, size_t count, void *stream)
+{
+    kvf_cu_copy_attributes attributes = {.src_access_order = KVF_CU_ACCESS_ORDER_STREAM,
+                                         .flags = KVF_CU_PREFER_OVERLAP_WITH_COMPUTE};
+    size_t start = 0;
+    size_t failed = 0;
+    if (driver->batch_13000 != NULL) {
+        return driver->batch_13000(dsts, srcs, sizes, count, &attributes, &start, 1, stream);
+    }
+    if (driver->batch_12080 != NULL) {
+        return driver->batch_12080(dsts, srcs, sizes, count, &attributes, &start, 1, &failed,
+                                   stream);
+    }
+    return KVF_CU_NOT_SUPPORTED;
+}
