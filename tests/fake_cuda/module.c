@@ -1,0 +1,112 @@
+/* Modules and launches. Whatever the image, a module has the library's two kernels and no other. */
+#include "accel/kernel_args.h"
+#include "fake_cuda/fake_cuda.h"
+
+#include <string.h>
+
+enum { MAX_MODULES = 64, KERNELS = 2 };
+
+static const struct {
+    const char *name;
+    uint32_t planes;
+} kernels[KERNELS] = {{"kvf_copy_few", KVF_KERNEL_FEW_PLANES},
+                      {"kvf_copy_many", KVF_KERNEL_MANY_PLANES}};
+
+typedef struct loaded_module {
+    bool open;
+    int device;
+    bool loaded[KERNELS]; /* a function's handle is the address of its flag */
+} loaded_module;
+
+static loaded_module modules[MAX_MODULES];
+
+/* The module of the current context that a module's or function's handle points into. */
+static loaded_module *module_at(const void *handle)
+{
+    size_t index = ((uintptr_t)handle - (uintptr_t)modules) / sizeof modules[0];
+    if (index < MAX_MODULES && modules[index].open && modules[index].device == fake_cuda_device()) {
+        return &modules[index];
+    }
+    fake_cuda_misuse(0, "not a module or function of the current context");
+    return NULL;
+}
+
+static bool is_image(const void *image)
+{
+    static const char fat_binary[] = "\x50\xed\x55\xba";
+    return image != NULL && (strncmp(image, fat_binary, 4) == 0 || strstr(image, ".version"));
+}
+
+int cuModuleLoadData(void **module, const void *image)
+{
+    FAKE_CALL(CALL_NEEDS_CONTEXT | CALL_UNSAFE)
+    if (!is_image(image)) {
+        return fake_cuda_misuse(CUDA_ERROR_INVALID_IMAGE, "neither a fat binary nor PTX");
+    }
+    fake_cuda_stop_and_drain(fake_cuda_device());
+    for (size_t i = 0; i < MAX_MODULES; i++) {
+        if (!modules[i].open) {
+            modules[i] = (loaded_module){.open = true, .device = fake_cuda_device()};
+            fake_add(FAKE_MODULES, 1);
+            *module = &modules[i];
+            return 0;
+        }
+    }
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+int cuModuleUnload(void *module)
+{
+    FAKE_CALL(CALL_NEEDS_CONTEXT | CALL_UNSAFE | CALL_RELEASES)
+    loaded_module *found = module_at(module);
+    if (found == NULL) {
+        return CUDA_ERROR_INVALID_HANDLE;
+    }
+    fake_cuda_stop_and_drain(found->device);
+    found->open = false;
+    fake_add(FAKE_MODULES, -1);
+    return fake_cuda_health(found->device);
+}
+
+int cuModuleGetFunction(void **function, void *module, const char *name)
+{
+    FAKE_CALL(CALL_NEEDS_CONTEXT)
+    loaded_module *found = module_at(module);
+    if (found == NULL) {
+        return CUDA_ERROR_INVALID_HANDLE;
+    }
+    for (size_t i = 0; i < KERNELS; i++) {
+        if (strcmp(kernels[i].name, name) == 0) {
+            if (!found->loaded[i]) { /* lazy loading */
+                fake_cuda_stop_and_drain(found->device);
+            }
+            found->loaded[i] = true;
+            *function = &found->loaded[i];
+            return 0;
+        }
+    }
+    return CUDA_ERROR_NOT_FOUND;
+}
+
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   void *stream, void **parameters, void **extra)
+{
+    FAKE_CALL(CALL_NEEDS_CONTEXT)
+    const loaded_module *module = module_at(function);
+    if (module == NULL) {
+        return CUDA_ERROR_INVALID_HANDLE;
+    }
+    if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes != 0 ||
+        parameters == NULL || extra != NULL) {
+        return fake_cuda_misuse(CUDA_ERROR_INVALID_VALUE, "not the shape of the copy kernel");
+    }
+    fake_stream *queue = NULL;
+    int error = fake_cuda_queue(stream, &queue);
+    if (queue == NULL) {
+        return error;
+    }
+    uint32_t planes = kernels[(const bool *)function - module->loaded].planes;
+    const char *problem = fake_kernel_launch(queue, parameters[0], planes, grid_x, block_x);
+    return problem == NULL ? 0 : fake_cuda_misuse(CUDA_ERROR_INVALID_VALUE, problem);
+}

@@ -1,0 +1,209 @@
+/* The copy kernel on the CPU. It shares the address arithmetic of the real one, and loses the
+ * device at the first address that the real one could not use. */
+#include "accel/kernel_args.h"
+#include "fake_device/device.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <string.h>
+
+enum { WARP_LANES = 32, LINE_BYTES = 128 };
+
+typedef struct kernel_run {
+    kvf_kernel_launch launch;
+    uint32_t blocks;
+    int device;
+    fake_region recent[2]; /* spares most pieces a look-up */
+} kernel_run;
+
+static void fault(const kernel_run *run, const char *what, uint64_t address, uint64_t bytes)
+{
+    if (!fake_is_lost(run->device)) {
+        kvf_fake_violation("a kernel on device %d cannot use %s: %" PRIu64 " bytes at %#" PRIx64,
+                           run->device, what, bytes, address);
+        kvf_fake_lose_device(run->device);
+    }
+}
+
+static void *reach(const kernel_run *run, const char *what, uint64_t address, uint64_t bytes,
+                   uint64_t alignment)
+{
+    void *memory = address % alignment == 0 ? kvf_fake_reach(run->device, address, bytes) : NULL;
+    if (memory == NULL) {
+        fault(run, what, address, bytes);
+    }
+    return memory;
+}
+
+/* Only entries first..end need to exist. */
+static uint64_t translate_list(const kernel_run *run, const char *what, uint64_t list,
+                               uint64_t entry_bytes, uint64_t first, uint64_t end)
+{
+    uint64_t skipped = first * entry_bytes;
+    return (uintptr_t)reach(run, what, list + skipped, (end - first) * entry_bytes, entry_bytes) -
+           skipped;
+}
+
+static void translate_arguments(kernel_run *run)
+{
+    kvf_kernel_args *args = &run->launch.args;
+    uint64_t end = args->pieces == 0 ? 0 : (uint64_t)args->first_position + args->positions;
+    if (args->lengths != 0 && end != 0) {
+        args->lengths = translate_list(run, "lengths", args->lengths, 8, args->first_position, end);
+    }
+    uint64_t first = args->audit_count != 0 ? 0 : args->first_position;
+    end = end > args->audit_count ? end : args->audit_count;
+    if (end != 0) {
+        args->dst.ids = translate_list(run, "ids", args->dst.ids, args->dst.id_bytes, first, end);
+        args->src.ids = translate_list(run, "ids", args->src.ids, args->src.id_bytes, first, end);
+    }
+    for (uint32_t plane = 0; args->pieces != 0 && plane < args->planes; plane++) {
+        kvf_kernel_bases *bases = &run->launch.bases[plane];
+        if (args->dst.indirect) {
+            bases->dst = (uintptr_t)reach(run, "a table entry", bases->dst, 8, 8);
+        }
+        if (args->src.indirect) {
+            bases->src = (uintptr_t)reach(run, "a table entry", bases->src, 8, 8);
+        }
+    }
+}
+
+static char *reach_piece(kernel_run *run, int side, uint64_t address, uint64_t bytes)
+{
+    fake_region *region = &run->recent[side];
+    if (!fake_region_holds(region, address, bytes) &&
+        !fake_memory_reach(run->device, address, bytes, region)) {
+        fault(run, side == 0 ? "a destination" : "a source", address, bytes);
+        return NULL;
+    }
+    return region->backing + (address - region->start);
+}
+
+/* The real kernel divides by a reciprocal, which is exact only for small enough tiles. */
+static void check_tile(const kernel_run *run, uint64_t longest)
+{
+    uint64_t pitch = (longest + 2 * (LINE_BYTES - 1ull)) / LINE_BYTES * LINE_BYTES;
+    if (pitch >= 1u << 16 || run->launch.args.tile_pieces * pitch * pitch >= 1ull << 31) {
+        kvf_fake_violation("a tile of %u pieces of %" PRIu64 " bytes is too big for the kernel",
+                           run->launch.args.tile_pieces, longest);
+    }
+}
+
+static void move_pieces(kernel_run *run)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    uint64_t start = fake_random();
+    uint32_t longest = 0;
+    for (uint64_t i = 0; i < args->pieces; i++) {
+        kvf_kernel_piece piece =
+            kvf_kernel_piece_at(args, run->launch.bases, (start + i) % args->pieces);
+        if (piece.bytes == 0) {
+            continue;
+        }
+        char *dst = reach_piece(run, 0, piece.dst, piece.bytes);
+        const char *src = reach_piece(run, 1, piece.src, piece.bytes);
+        if (dst == NULL || src == NULL) {
+            return;
+        }
+        memmove(dst, src, piece.bytes);
+        longest = piece.bytes > longest ? piece.bytes : longest;
+    }
+    check_tile(run, longest);
+}
+
+static void audit_ids(const kernel_run *run)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    for (uint32_t first = 0; first < args->audit_count; first += WARP_LANES) {
+        uint32_t bits = 0;
+        kvf_bad_id found = {0, 0, 0};
+        for (uint32_t lane = 0; lane < WARP_LANES && first + lane < args->audit_count; lane++) {
+            kvf_bad_id bad = kvf_kernel_audit(args, first + lane);
+            found = bits == 0 ? bad : found;
+            bits |= (uint32_t)(bad.side != 0) << lane;
+        }
+        if (bits == 0) {
+            continue;
+        }
+        uint32_t *word = reach(run, "the bad bits", args->bad_bits + first / 8, 4, 4);
+        kvf_bad_id *record = reach(run, "the bad id", args->bad_id, sizeof found, sizeof found);
+        if (word != NULL && record != NULL) {
+            *word = bits;
+            *record = found;
+        }
+    }
+}
+
+static void announce_end(const kernel_run *run)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    if (run->blocks > 1) {
+        const uint32_t *counter = reach(run, "the block counter", args->blocks_done, 4, 4);
+        if (counter != NULL && *counter != 0) {
+            kvf_fake_violation("a kernel's block counter starts at %u", *counter);
+        }
+    }
+    _Atomic uint32_t *done = reach(run, "the done flag", args->done, 4, 4);
+    if (!fake_is_lost(run->device)) {
+        atomic_store_explicit(done, 1, memory_order_release);
+    }
+}
+
+static void run_kernel(int device, void *payload)
+{
+    kernel_run *run = payload;
+    run->device = device;
+    translate_arguments(run);
+    if (!fake_is_lost(device)) {
+        move_pieces(run);
+        audit_ids(run);
+    }
+    if (run->launch.args.done != 0) {
+        announce_end(run);
+    }
+}
+
+static bool has_id_width(const kvf_kernel_side *side)
+{
+    return side->id_bytes == 4 || side->id_bytes == 8;
+}
+
+static const char *check_arguments(const kvf_kernel_args *args, uint32_t max_planes)
+{
+    if (args->planes > max_planes) {
+        return "more planes than the entry point holds";
+    }
+    if (args->pieces + args->audit_count != 0 &&
+        !(has_id_width(&args->dst) && has_id_width(&args->src))) {
+        return "ids are neither 4 nor 8 bytes wide";
+    }
+    if (args->pieces == 0) {
+        return NULL;
+    }
+    if (args->tile_pieces == 0 || args->tile_pieces > WARP_LANES) {
+        return "a tile must have 1 to 32 pieces";
+    }
+    if (args->bundle_planes == 0 || args->grain_pieces == 0 ||
+        args->planes % args->bundle_planes != 0 ||
+        args->pieces != args->item_pieces * args->positions * args->planes) {
+        return "the piece count does not match its factors";
+    }
+    return NULL;
+}
+
+const char *fake_kernel_launch(fake_stream *stream, const void *parameter, uint32_t max_planes,
+                               uint32_t blocks, uint32_t threads)
+{
+    if (blocks == 0 || threads == 0 || threads > KVF_KERNEL_THREADS || threads % WARP_LANES != 0) {
+        return "the kernel needs at least one block, of 1 to 32 whole warps";
+    }
+    kernel_run run = {.blocks = blocks};
+    memcpy(&run.launch, parameter,
+           offsetof(kvf_kernel_launch, bases) + max_planes * sizeof(kvf_kernel_bases));
+    const char *problem = check_arguments(&run.launch.args, max_planes);
+    if (problem == NULL) {
+        fake_raise(FAKE_LARGEST_GRID, blocks);
+        fake_stream_run(stream, run_kernel, &run, sizeof run);
+    }
+    return problem;
+}
