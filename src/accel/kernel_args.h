@@ -8,7 +8,7 @@
  * with more parameter bytes, hence two entry points: kvf_copy_few and kvf_copy_many. */
 #define KVF_KERNEL_FEW_PLANES 4
 #define KVF_KERNEL_MANY_PLANES 224
-#define KVF_KERNEL_THREADS 1024
+#define KVF_KERNEL_THREADS 512
 
 typedef struct kvf_kernel_side {
     kvf_shape shape;

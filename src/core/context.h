@@ -1,0 +1,70 @@
+/* The context's state. Lock order: context, watcher, one job's host work, workers, one job's
+ * failures. No thread holds any of them across a driver call, because releasers need them. */
+#ifndef KVF_CORE_CONTEXT_H
+#define KVF_CORE_CONTEXT_H
+
+#include "accel/accel.h"
+#include "core/counters.h"
+#include "core/error.h"
+#include "core/watcher.h"
+#include "host/workers.h"
+#include "io/io.h"
+
+typedef struct kvf_device kvf_device;
+typedef struct kvf_pool_state kvf_pool_state;
+typedef struct kvf_ticket kvf_job;
+
+typedef enum kvf_work_kind { KVF_COPYING, KVF_READING, KVF_WRITING, KVF_WORK_KINDS } kvf_work_kind;
+
+struct kvf_context {
+    kvf_context_desc settings; /* with the defaults filled in */
+    _Atomic uint32_t holders;  /* the owner, and each ticket */
+    kvf_range fork_page;       /* its first byte reads 0 in a child */
+    int process;               /* compared instead, where the kernel cannot wipe that page */
+
+    kvf_accel *accel; /* NULL: none */
+    char no_accelerator[KVF_MESSAGE_BYTES];
+    pthread_mutex_t attach_lock; /* held across driver calls; releasers never take it */
+    kvf_device *_Atomic devices[KVF_MAX_DEVICES];
+    _Atomic uint64_t unpinnings; /* when it moves, pools forget what they saw pinned */
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed; /* a job's host work ended, or a job retired */
+    kvf_pool_state **pools; /* by ascending handle */
+    size_t pool_count;
+    kvf_pool first_handle, next_handle;
+    TAILQ_HEAD(kvf_job_list, kvf_ticket) jobs; /* in submit order */
+    uint64_t next_sequence;
+    uint16_t free_slots[KVF_MAX_IN_FLIGHT];
+    uint32_t free_slot_count;
+    kvf_status sticky_status;
+    char sticky_message[KVF_MESSAGE_BYTES];
+
+    kvf_workers workers[KVF_WORK_KINDS];
+    kvf_watcher watcher;
+    kvf_io_state io;
+
+    pthread_t monitor;
+    pthread_cond_t monitor_wake;
+    bool monitor_started, stopping;
+
+    _Atomic uint64_t counters[KVF_COUNTER_TOTAL];
+};
+
+/* Refuses NULL, and the parent's context in a child. */
+kvf_status kvf_context_check(const kvf_context *context);
+
+void kvf_context_drop(kvf_context *context);
+
+void kvf_log(kvf_context *context, kvf_log_level level, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+static inline void kvf_count(kvf_context *context, kvf_counter counter, uint64_t amount)
+{
+    atomic_fetch_add_explicit(&context->counters[counter], amount, memory_order_relaxed);
+}
+
+/* Counts a fallback, and logs the first of its kind. `detail` may be NULL. */
+void kvf_fall_back(kvf_context *context, kvf_counter counter, const char *detail);
+
+#endif

@@ -1,0 +1,58 @@
+/* Pools and their handles. */
+#ifndef KVF_CORE_POOL_H
+#define KVF_CORE_POOL_H
+
+#include "core/layout.h"
+#include "core/pin.h"
+#include "core/probe.h"
+
+struct kvf_pool_state {
+    kvf_context *context;
+    kvf_pool handle;
+    kvf_place place;
+    uint32_t flags;
+    int device; /* -1: none */
+    kvf_plane *planes; /* as the caller sees them */
+    kvf_layout layout;
+    uint32_t users; /* calls and copies; under the context's lock */
+
+    kvf_range memory; /* what the pool allocated, on the host or the device */
+    int numa_node;
+    kvf_pins pins;
+    uint64_t capacity; /* in items, for the grower, which starts before the layout is made */
+    _Atomic uint64_t pinned_items;
+    pthread_t grower;
+    bool grower_started;
+    _Atomic bool growing;
+
+    /* How far a host pool is known to be pinned. */
+    pthread_mutex_t reach_lock;
+    kvf_reach reach;
+    uint64_t reached, reach_unpinnings;
+    int reach_device;
+
+    kvf_file *files;
+    uint32_t file_count;
+};
+
+/* Both need the context's lock. `name` is the argument's, for the error. */
+kvf_status kvf_pool_hold(kvf_context *context, kvf_pool handle, const char *name,
+                         kvf_pool_state **pool);
+void kvf_pool_drop(kvf_pool_state *pool);
+
+void kvf_pools_close(kvf_context *context);
+
+/* pool_memory.c: pools in host or device memory. */
+kvf_status kvf_pool_borrow(kvf_pool_state *pool, const kvf_pool_desc *desc);
+kvf_status kvf_pool_allocate(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes);
+void kvf_pool_release_memory(kvf_pool_state *pool);
+
+/* How the entered device reaches the whole of a host pool. */
+kvf_reach kvf_pool_reach(kvf_pool_state *pool, kvf_probe *probe, int device);
+
+/* pool_file.c */
+kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                               uint64_t item_bytes);
+void kvf_pool_close_files(kvf_pool_state *pool);
+
+#endif

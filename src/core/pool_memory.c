@@ -1,0 +1,238 @@
+/* Pools in host or device memory: checking what is borrowed, allocating, pinning and growing. */
+#include <inttypes.h>
+
+#include "core/device.h"
+#include "core/pool.h"
+#include "core/sort.h"
+#include "host/memory.h"
+
+static kvf_status check_table_entries(kvf_pool_state *pool, kvf_probe *probe)
+{
+    for (uint32_t i = 0; i < pool->layout.plane_count; i++) {
+        uint64_t entry = pool->layout.views[i].entry;
+        if (entry == 0) {
+            continue;
+        }
+        kvf_region region = kvf_probe_locate(probe, entry);
+        if (region.kind == KVF_PAGEABLE || entry % sizeof(uint64_t) != 0) {
+            return kvf_fail(KVF_ERROR_INVALID,
+                            "planes[%u].base_entry (%#" PRIx64
+                            ") is not an aligned uint64 in device or pinned memory",
+                            i, entry);
+        }
+        if (pool->device < 0) {
+            pool->device = region.device;
+        }
+    }
+    return KVF_OK;
+}
+
+static kvf_status check_memory(kvf_pool_state *pool)
+{
+    kvf_probe probe;
+    kvf_probe_init(&probe, pool->context->accel, false);
+    for (size_t i = 0; i < pool->layout.extent_count; i++) {
+        kvf_status status =
+            kvf_probe_place(&probe, pool->layout.extents[i], pool->place, &pool->device);
+        if (status != KVF_OK) {
+            return kvf_fail(status, "a plane %s", kvf_last_error());
+        }
+    }
+    return check_table_entries(pool, &probe);
+}
+
+static kvf_status pin_extents(kvf_pool_state *pool, kvf_device *device)
+{
+    for (size_t i = 0; i < pool->layout.extent_count; i++) {
+        kvf_range extent = pool->layout.extents[i];
+        /* Planes that share a page must share a registration. */
+        while (i + 1 < pool->layout.extent_count &&
+               pool->layout.extents[i + 1].start < kvf_round_up(extent.end, kvf_page_bytes())) {
+            extent.end = pool->layout.extents[++i].end;
+        }
+        KVF_TRY(kvf_pins_add(device, &pool->pins, extent));
+    }
+    pool->pinned_items = pool->layout.items;
+    return KVF_OK;
+}
+
+kvf_status kvf_pool_borrow(kvf_pool_state *pool, const kvf_pool_desc *desc)
+{
+    kvf_context *context = pool->context;
+    bool pin = (desc->flags & KVF_POOL_PIN) != 0 && context->accel != NULL;
+    bool needs_device = pool->place == KVF_DEVICE || pool->layout.indirect;
+    if (needs_device && context->accel == NULL) {
+        return kvf_device_resolve(context, desc->device, &pool->device);
+    }
+    KVF_TRY(check_memory(pool));
+    if (!needs_device && !pin) {
+        return KVF_OK;
+    }
+    /* Set the device up now, since loading its kernels may synchronise and a submit must not. */
+    kvf_device *device = NULL;
+    void *previous = NULL;
+    KVF_TRY(kvf_device_enter(context, pool->device >= 0 ? pool->device : desc->device, &device,
+                             &previous));
+    pool->device = device->ordinal;
+    kvf_status status = pin ? pin_extents(pool, device) : KVF_OK;
+    kvf_device_leave(device, previous);
+    return status;
+}
+
+static uint64_t pinned_end(const kvf_pool_state *pool)
+{
+    return pool->pins.count > 0 ? pool->pins.ranges[pool->pins.count - 1].end : pool->memory.start;
+}
+
+static kvf_status pin_more(kvf_pool_state *pool, kvf_device *device, uint64_t bytes)
+{
+    uint64_t start = pinned_end(pool);
+    uint64_t end = kvf_min(kvf_round_up(start + bytes, kvf_page_bytes()), pool->memory.end);
+    return kvf_pins_add(device, &pool->pins, (kvf_range){start, end});
+}
+
+static void publish_pinned_items(kvf_pool_state *pool)
+{
+    uint64_t items = (pinned_end(pool) - pool->memory.start) / pool->planes[0].item_stride;
+    pool->pinned_items = kvf_min(items, pool->capacity);
+}
+
+static void *grow(void *state)
+{
+    kvf_pool_state *pool = state;
+    kvf_device *device = NULL;
+    void *previous = NULL;
+    kvf_status status = kvf_device_enter(pool->context, pool->device, &device, &previous);
+    while (status == KVF_OK && pool->growing && pinned_end(pool) < pool->memory.end) {
+        uint64_t before = pinned_end(pool);
+        status = pin_more(pool, device, pool->context->settings.pin_chunk_bytes);
+        if (status == KVF_OK && pinned_end(pool) == before) {
+            status = kvf_fail(KVF_ERROR_DRIVER, "something else has pinned the pool's memory");
+        }
+        publish_pinned_items(pool);
+    }
+    if (status != KVF_OK) {
+        kvf_fall_back(pool->context, KVF_COUNT_PIN_STOPPED, kvf_last_error());
+    }
+    if (device != NULL) {
+        kvf_device_leave(device, previous);
+    }
+    pool->growing = false;
+    return NULL;
+}
+
+static kvf_status allocate_pinned(kvf_pool_state *pool, kvf_device *device,
+                                  const kvf_pool_desc *desc, uint64_t item_bytes)
+{
+    bool grows = (desc->flags & KVF_POOL_GROW) != 0;
+    KVF_TRY(kvf_map_near(device, desc->items * item_bytes, &pool->memory, &pool->numa_node));
+    KVF_TRY(pin_more(pool, device, (grows ? desc->initial_items : desc->items) * item_bytes));
+    pool->capacity = desc->items;
+    publish_pinned_items(pool);
+    if (grows && pinned_end(pool) < pool->memory.end) {
+        pool->growing = true;
+        KVF_TRY(kvf_thread_start(&pool->grower, "kvf-grow", grow, pool));
+        pool->grower_started = true;
+    }
+    return KVF_OK;
+}
+
+static kvf_status allocate_for_device(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                                      uint64_t item_bytes)
+{
+    kvf_device *device = NULL;
+    void *previous = NULL;
+    KVF_TRY(kvf_device_enter(pool->context, desc->device, &device, &previous));
+    pool->device = device->ordinal;
+    kvf_status status = KVF_OK;
+    if (pool->place == KVF_HOST) {
+        status = allocate_pinned(pool, device, desc, item_bytes);
+    } else {
+        uint64_t start = 0;
+        status = device->accel->ops->allocate(device->accel, desc->items * item_bytes, &start);
+        if (status == KVF_OK) {
+            pool->memory = (kvf_range){start, start + desc->items * item_bytes};
+        }
+    }
+    kvf_device_leave(device, previous);
+    return status;
+}
+
+static kvf_status allocate_plain(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                                 uint64_t item_bytes)
+{
+    const kvf_context_desc *settings = &pool->context->settings;
+    bool huge_pages = (settings->flags & KVF_CONTEXT_NO_HUGE_PAGES) == 0;
+    KVF_TRY(kvf_memory_map(desc->items * item_bytes, huge_pages, &pool->memory));
+    uint64_t items = (desc->flags & KVF_POOL_GROW) != 0 ? desc->initial_items : desc->items;
+    kvf_memory_touch((kvf_range){pool->memory.start, pool->memory.start + items * item_bytes},
+                     settings->cpu_threads);
+    return KVF_OK;
+}
+
+kvf_status kvf_pool_allocate(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes)
+{
+    if (desc->initial_items > desc->items) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "desc.initial_items is %" PRIu64 ", and the pool has %" PRIu64 " items",
+                        desc->initial_items, desc->items);
+    }
+    if (pool->place == KVF_HOST) {
+        KVF_TRY(kvf_memory_check_room(desc->items * item_bytes));
+    }
+    KVF_TRY(pool->place == KVF_HOST && pool->context->accel == NULL
+                ? allocate_plain(pool, desc, item_bytes)
+                : allocate_for_device(pool, desc, item_bytes));
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        pool->planes[i].base += pool->memory.start;
+    }
+    return KVF_OK;
+}
+
+void kvf_pool_release_memory(kvf_pool_state *pool)
+{
+    pool->growing = false;
+    if (pool->grower_started) {
+        pthread_join(pool->grower, NULL);
+    }
+    kvf_device *device = pool->device >= 0 ? pool->context->devices[pool->device] : NULL;
+    if (device != NULL) {
+        /* Not kvf_device_enter: a lost device must still give back what it can. */
+        kvf_accel *accel = device->accel;
+        void *previous = NULL;
+        bool entered = accel->ops->enter(accel, device->ordinal, &previous) == KVF_OK;
+        kvf_pins_undo(device, &pool->pins);
+        if (pool->place == KVF_DEVICE && pool->memory.start != 0) {
+            accel->ops->release(accel, pool->memory.start);
+        }
+        if (entered) {
+            kvf_device_leave(device, previous);
+        }
+    }
+    if (pool->place == KVF_HOST) {
+        kvf_memory_unmap(pool->memory);
+    }
+}
+
+kvf_reach kvf_pool_reach(kvf_pool_state *pool, kvf_probe *probe, int device)
+{
+    const kvf_layout *layout = &pool->layout;
+    uint64_t unpinnings = pool->context->unpinnings;
+    pthread_mutex_lock(&pool->reach_lock);
+    if (pool->reach_device != device || pool->reach_unpinnings != unpinnings) {
+        pool->reach = (kvf_reach){.seen = layout->indirect}; /* a table holds mapped addresses */
+        pool->reached = 0;
+        pool->reach_device = device;
+        pool->reach_unpinnings = unpinnings;
+    }
+    /* What is pinned stays so. What is not may be pinned at any moment, so it is asked again. */
+    pool->reach.pageable = false;
+    for (size_t i = kvf_find_range(layout->extents, layout->extent_count, pool->reached);
+         i < layout->extent_count && !pool->reach.pageable; i++) {
+        kvf_range rest = {kvf_max(layout->extents[i].start, pool->reached), layout->extents[i].end};
+        pool->reached = kvf_probe_reach(probe, rest, &pool->reach);
+    }
+    kvf_reach reach = pool->reach;
+    pthread_mutex_unlock(&pool->reach_lock);
+    return reach;
+}

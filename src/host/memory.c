@@ -1,0 +1,122 @@
+#include "host/memory.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <linux/mempolicy.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "host/thread.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+#define HUGE_PAGE_BYTES (2 * KVF_MIB)
+#define TOUCH_STEP_BYTES (4 * KVF_MIB)
+#define MAX_TOUCH_THREADS 32
+#define MAX_NODES 1024
+
+uint64_t kvf_page_bytes(void)
+{
+    return (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+kvf_status kvf_memory_map(uint64_t bytes, bool huge_pages, kvf_range *range)
+{
+    bytes = kvf_round_up(bytes, kvf_page_bytes());
+    uint64_t slack = huge_pages && bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
+    void *mapped =
+        mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) {
+        return kvf_fail(KVF_ERROR_NO_MEMORY, "cannot map %" PRIu64 " bytes of host memory: %s",
+                        bytes, kvf_os_error_text(errno));
+    }
+    uint64_t first = (uintptr_t)mapped;
+    uint64_t start = slack != 0 ? kvf_round_up(first, slack) : first;
+    kvf_memory_unmap((kvf_range){first, start});
+    kvf_memory_unmap((kvf_range){start + bytes, first + bytes + slack});
+    madvise(kvf_pointer(start), bytes, slack != 0 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    *range = (kvf_range){start, start + bytes};
+    return KVF_OK;
+}
+
+void kvf_memory_unmap(kvf_range range)
+{
+    if (range.start < range.end) {
+        munmap(kvf_pointer(range.start), range.end - range.start);
+    }
+}
+
+bool kvf_memory_prefer_node(kvf_range range, int node)
+{
+    if (node < 0 || node >= MAX_NODES) {
+        return false;
+    }
+    uint64_t nodes[MAX_NODES / 64] = {0};
+    nodes[node / 64] = (uint64_t)1 << (node % 64);
+    return syscall(SYS_mbind, range.start, range.end - range.start, MPOL_PREFERRED, nodes,
+                   MAX_NODES + 1, 0) == 0;
+}
+
+typedef struct touch_state {
+    _Atomic uint64_t next;
+    uint64_t end;
+} touch_state;
+
+static void touch_step(uint64_t start, uint64_t end)
+{
+    uint64_t page = kvf_page_bytes();
+    uint64_t aligned = kvf_round_down(start, page);
+    if (madvise(kvf_pointer(aligned), end - aligned, MADV_POPULATE_WRITE) == 0 || errno != EINVAL) {
+        return;
+    }
+    /* Before Linux 5.14. Adding nothing is a write that loses no concurrent store. */
+    for (uint64_t at = start; at < end; at = kvf_round_down(at, page) + page) {
+        atomic_fetch_add((volatile _Atomic char *)kvf_pointer(at), 0);
+    }
+}
+
+static void *touch(void *argument)
+{
+    touch_state *state = argument;
+    for (;;) {
+        uint64_t start = atomic_fetch_add(&state->next, TOUCH_STEP_BYTES);
+        if (start >= state->end) {
+            return NULL;
+        }
+        touch_step(start, kvf_min(start + TOUCH_STEP_BYTES, state->end));
+    }
+}
+
+void kvf_memory_touch(kvf_range range, uint32_t threads)
+{
+    touch_state state = {range.start, range.end};
+    pthread_t helpers[MAX_TOUCH_THREADS];
+    uint64_t steps = kvf_divide_up(range.end - range.start, TOUCH_STEP_BYTES);
+    uint64_t wanted = kvf_min(kvf_min(threads, steps), MAX_TOUCH_THREADS);
+    uint64_t started = 0;
+    while (started + 1 < wanted &&
+           kvf_thread_start(&helpers[started], "kvf-touch", touch, &state) == KVF_OK) {
+        started++;
+    }
+    touch(&state);
+    while (started > 0) {
+        pthread_join(helpers[--started], NULL);
+    }
+}
+
+kvf_status kvf_memory_check_room(uint64_t bytes)
+{
+    struct sysinfo machine;
+    if (sysinfo(&machine) == 0 && bytes > (uint64_t)machine.totalram * machine.mem_unit) {
+        return kvf_fail(KVF_ERROR_NO_MEMORY,
+                        "the pool needs %" PRIu64 " bytes, and the machine has %" PRIu64, bytes,
+                        (uint64_t)machine.totalram * machine.mem_unit);
+    }
+    return KVF_OK;
+}

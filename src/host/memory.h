@@ -1,0 +1,24 @@
+/* Host memory straight from the kernel: exact in size, in huge pages, on a chosen node. */
+#ifndef KVF_HOST_MEMORY_H
+#define KVF_HOST_MEMORY_H
+
+#include "core/util.h"
+#include "kvferry.h"
+
+uint64_t kvf_page_bytes(void);
+
+/* Zeroed, and not yet resident. */
+kvf_status kvf_memory_map(uint64_t bytes, bool huge_pages, kvf_range *range);
+void kvf_memory_unmap(kvf_range range);
+
+/* False where the kernel or the container forbids it. */
+bool kvf_memory_prefer_node(kvf_range range, int node);
+
+/* Makes the pages resident without changing a byte, so copies may be using them. Left to the
+ * driver, this happens on one thread and under a lock that the whole host shares. */
+void kvf_memory_touch(kvf_range range, uint32_t threads);
+
+/* Refuses a size that the machine could only meet by killing a process. */
+kvf_status kvf_memory_check_room(uint64_t bytes);
+
+#endif
