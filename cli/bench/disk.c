@@ -1,0 +1,428 @@
+/* The nine directions among device, host and file. */
+#include "bench/file_baselines.h"
+#include "bench/footprint.h"
+#include "bench/scratch.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    USUAL_ROUNDS = 3,
+    /* A request is spread over this many times its size, so that few items are neighbours. */
+    FILE_PER_REQUEST = 4,
+    WARM_UP_ITEMS = 32,
+    PEAK_GROWTH_LIMIT_MIB = 16,
+};
+
+static const char *const place_names[] = {"host", "device", "file"};
+
+typedef struct disk {
+    bench *bench;
+    kvf_path_info path;
+    bool is_memory;
+    uint64_t room; /* for all the files */
+    region source, sink;
+    uint64_t request_bytes;
+} disk;
+
+typedef struct disk_case {
+    kvf_place dst, src;
+    bool warm; /* the source is in the page cache */
+    uint64_t piece_bytes;
+} disk_case;
+
+typedef struct contender {
+    const method *method;
+    request request;
+    result *result;
+    double seconds[MAX_REPEATS];
+} contender;
+
+typedef struct race {
+    contender contenders[8];
+    unsigned count;
+} race;
+
+static const method automatic = {"kvferry", SUBJECT, run_kvferry, .io = KVF_IO_AUTO};
+static const method threads = {"threads", VARIANT, run_kvferry, .io = KVF_IO_THREADS};
+static const method uring = {"io_uring", VARIANT, run_kvferry, .io = KVF_IO_URING};
+static const method cufile = {"cufile", BASELINE, run_kvferry, .io = KVF_IO_CUFILE};
+static const method disk_hop = {"disk-hop", BASELINE, run_kvferry, .io = KVF_IO_AUTO};
+
+/* Grows the file to `bytes`, a whole number of MiB, of real blocks that hold the file pattern. */
+static bool write_file(region *file, uint64_t bytes, result *failure)
+{
+    if (bytes <= file->bytes) {
+        return true;
+    }
+    /* Writes into allocated blocks run in parallel. If this fails, they report why. */
+    (void)fallocate(file->fd, 0, 0, (off_t)bytes);
+    const uint32_t count = (uint32_t)((bytes - file->bytes) / MIB);
+    int64_t *ids = allocate(count, sizeof *ids);
+    for (uint32_t i = 0; i < count; i++) {
+        ids[i] = i;
+    }
+    const piece_side added = {.base = file->bytes, .item_stride = MIB, .ids = ids};
+    const piece_list pieces = {added, added, MIB, FILE_SEED, count, 1, false};
+    const bool written = check_on_cpu(&pieces, file, CHECK_FILL, 1, failure);
+    free(ids);
+    file->bytes = bytes;
+    return written;
+}
+
+static request file_request(const disk *d, const disk_case *c)
+{
+    const kvf_place dst = c->dst == KVF_FILE ? KVF_HOST : c->dst;
+    const kvf_place src = c->src == KVF_FILE ? KVF_HOST : c->src;
+    request r = request_between(d->bench, dst, src);
+    if (c->dst == KVF_FILE) {
+        r.dst.region = d->sink;
+    }
+    if (c->src == KVF_FILE) {
+        r.src = (side){.region = d->source, .pool_flags = c->warm ? KVF_POOL_BUFFERED : 0};
+    }
+    r.piece_bytes = c->piece_bytes;
+    r.bytes = d->request_bytes;
+    r.id_place = KVF_HOST;
+    return r;
+}
+
+static bool open_file_request(bench *b, request *r, result *failure)
+{
+    /* The pattern that a file starts with serves only items of whole words. */
+    const bool refill = r->src.region.place == KVF_FILE && r->piece_bytes % 8 != 0;
+    return request_open(b, r, failure) && (!refill || check(b, r, CHECK_FILL, failure));
+}
+
+static void enter(race *all, row *into, const method *m, const request *r)
+{
+    result *measured = m->role == SUBJECT ? &into->results[0] : row_result(into, m->name, m->role);
+    all->contenders[all->count++] = (contender){.method = m, .request = *r, .result = measured};
+}
+
+static void run_turn(bench *b, contender *c, uint64_t round, bool warm)
+{
+    const request *r = &c->request;
+    const method *m = c->method;
+    /* Poisoning and reading back a file take as long as the copy, so one round does it. */
+    const bool checked = !m->unverified && (round == 0 || r->dst.region.place != KVF_FILE);
+    if (c->result->state != MEASURED || (checked && !check(b, r, CHECK_POISON, c->result))) {
+        return;
+    }
+    if (r->src.region.place == KVF_FILE && !warm) {
+        posix_fadvise(r->src.region.fd, 0, 0, POSIX_FADV_DONTNEED);
+    }
+    if (m->run(b, r, m, c->result) && checked) {
+        c->result->verified = check(b, r, CHECK_VERIFY, c->result);
+    }
+    c->seconds[round] = c->result->seconds;
+}
+
+/* A disk's speed drifts, so the contenders take turns, and each round has another go first. */
+static void run_race(bench *b, race *all, bool warm)
+{
+    const uint64_t usual = b->options.suites == 0 ? 1 : USUAL_ROUNDS;
+    const uint64_t rounds = b->options.repeats != 0 ? b->options.repeats : usual;
+    for (contender *c = all->contenders; c < all->contenders + all->count; c++) {
+        request start = c->request;
+        start.pieces.count =
+            (uint32_t)smaller(start.pieces.count, warm ? UINT32_MAX : WARM_UP_ITEMS);
+        if (c->result->state == MEASURED && !c->method->unverified) {
+            c->method->run(b, &start, c->method, c->result);
+        }
+    }
+    for (uint64_t round = 0; round < rounds; round++) {
+        for (unsigned i = 0; i < all->count; i++) {
+            run_turn(b, &all->contenders[(i + round) % all->count], round, warm);
+        }
+    }
+    for (contender *c = all->contenders; c < all->contenders + all->count; c++) {
+        c->result->seconds = median(c->seconds, rounds);
+        c->result->bytes = request_bytes(&c->request);
+        c->result->prefix = c->request.pieces.count < c->request.id_count;
+    }
+}
+
+static void enter_host_baselines(const disk *d, const disk_case *c, const request *r, race *all,
+                                 row *into)
+{
+    if (c->src == KVF_FILE) {
+        request part = *r;
+        if (!c->warm && c->piece_bytes < 512 * KIB) {
+            part.pieces.count = (part.pieces.count + 3) / 4;
+        }
+        enter(all, into, &pread_loop, &part);
+    }
+    if (!c->warm && d->path.direct_alignment != 0) {
+        enter(all, into, &fio_libaio, r);
+        enter(all, into, &fio_uring, r);
+    }
+}
+
+static void judge_host_case(const disk *d, const disk_case *c, row *into)
+{
+    const double rate = result_rate(&into->results[0]);
+    const double of_fio = rate / row_best(into, BASELINE, "fio");
+    const double gain = rate / row_best(into, BASELINE, "loop");
+    row_number(into, "of_fio", "of fio", FIELD_REAL, of_fio);
+    row_number(into, "times_loop", "x loop", FIELD_REAL, gain);
+    row_at_least(into, "of fio", of_fio, 0.90);
+    if (c->warm && d->bench->machine.library.cpu_threads >= 16) {
+        row_at_least(into, "times loop", gain, 4);
+    } else if (!c->warm && c->piece_bytes == 32 * KIB) {
+        row_at_least(into, "times loop", gain, 3);
+    }
+}
+
+static void judge_device_case(const disk *d, const disk_case *c, row *into)
+{
+    const double link = c->dst == KVF_DEVICE ? contiguous_rate(d->bench, KVF_DEVICE, KVF_HOST)
+                                             : contiguous_rate(d->bench, KVF_HOST, KVF_DEVICE);
+    const double hop = row_best(into, BASELINE, disk_hop.name);
+    const double rate = result_rate(&into->results[0]);
+    const double share = rate / (link < hop ? link : hop);
+    row_number(into, "link_gbps", "L", FIELD_REAL, link);
+    row_number(into, "of_slower_hop", "of hop", FIELD_REAL, share);
+    row_at_least(into, "of slower hop", share, 0.90);
+    row_at_least(into, "of cuFile", rate / row_best(into, BASELINE, cufile.name), 1);
+}
+
+static void file_case(const disk *d, const disk_case *c, row *into)
+{
+    bench *b = d->bench;
+    const bool with_device = c->dst == KVF_DEVICE || c->src == KVF_DEVICE;
+    const bool with_host = c->dst == KVF_HOST || c->src == KVF_HOST;
+    disk_case by_host = *c;
+    *(c->dst == KVF_DEVICE ? &by_host.dst : &by_host.src) = KVF_HOST;
+    request r = file_request(d, c);
+    request hop = file_request(d, &by_host);
+    progress(b, "%s", into->name);
+    if (open_file_request(b, &r, &into->results[0])) {
+        race all = {0};
+        enter(&all, into, &automatic, &r);
+        if (!with_device || b->options.all_routes) {
+            enter(&all, into, &threads, &r);
+            enter(&all, into, &uring, &r);
+        }
+        if (with_host && !b->options.no_baselines) {
+            enter_host_baselines(d, c, &r, &all, into);
+        }
+        if (with_device && !b->options.no_baselines) {
+            result opened = {0};
+            open_file_request(b, &hop, &opened);
+            enter(&all, into, &disk_hop, &hop);
+            result_stop(all.contenders[all.count - 1].result, opened.state, "%s", opened.note);
+        }
+        if (with_device && !c->warm && !b->options.no_baselines) {
+            enter(&all, into, &cufile, &r);
+        }
+        run_race(b, &all, c->warm);
+    }
+    row_number(into, "items", NULL, FIELD_COUNT, (double)r.id_count);
+    row_number(into, "piece_bytes", "piece", FIELD_SIZE, (double)c->piece_bytes);
+    request_close(b, &hop);
+    request_close(b, &r);
+    if (with_device) {
+        judge_device_case(d, c, into);
+    } else if (with_host) {
+        judge_host_case(d, c, into);
+    }
+}
+
+static void run_case(const disk *d, const disk_case *c)
+{
+    const char *read_as = c->warm ? "warm" : "cold";
+    const char *cache = c->src == KVF_FILE ? read_as : NULL;
+    row line;
+    row_start(&line, "%s %s to %s%s%s", format_size(c->piece_bytes).text, place_names[c->src],
+              place_names[c->dst], cache ? ", " : "", cache ? cache : "");
+    row_text(&line, "from", place_names[c->src]);
+    row_text(&line, "to", place_names[c->dst]);
+    row_text(&line, "cache", cache);
+    if (c->dst == KVF_FILE || c->src == KVF_FILE) {
+        row_text(&line, "file_system", d->path.file_system);
+        row_number(&line, "file_bytes", NULL, FIELD_SIZE, (double)d->source.bytes);
+        row_number(&line, NULL, "request", FIELD_SIZE, (double)d->request_bytes);
+        file_case(d, c, &line);
+    } else {
+        request r = file_request(d, c);
+        measure_subject(d->bench, &r, &line);
+        request_close(d->bench, &r);
+    }
+    output_row(&d->bench->output, &line);
+}
+
+static void run_cases(const disk *d)
+{
+    static const disk_case cases[] = {
+        {KVF_HOST, KVF_FILE, .warm = false},   {KVF_HOST, KVF_FILE, .warm = true},
+        {KVF_FILE, KVF_HOST, .warm = false},   {KVF_FILE, KVF_FILE, .warm = false},
+        {KVF_DEVICE, KVF_FILE, .warm = false}, {KVF_FILE, KVF_DEVICE, .warm = false},
+        {KVF_DEVICE, KVF_FILE, .warm = true},  {KVF_DEVICE, KVF_HOST, .warm = false},
+        {KVF_HOST, KVF_DEVICE, .warm = false}, {KVF_DEVICE, KVF_DEVICE, .warm = false},
+        {KVF_HOST, KVF_HOST, .warm = false},
+    };
+    const uint64_t given = d->bench->options.piece_bytes;
+    const uint64_t sizes[] = {given != 0 ? given : 32 * KIB, 2 * MIB};
+    for (const disk_case *each = cases; each < cases + LENGTH(cases); each++) {
+        disk_case c = *each;
+        const bool no_device = !has_gpu(d->bench) && (c.dst == KVF_DEVICE || c.src == KVF_DEVICE);
+        if (no_device || (d->is_memory && c.warm)) {
+            continue;
+        }
+        c.warm |= d->is_memory && c.src == KVF_FILE; /* such a file is never cold */
+        for (size_t i = 0; i < (given != 0 ? 1 : LENGTH(sizes)); i++) {
+            if (bench_out_of_time(d->bench)) {
+                return;
+            }
+            c.piece_bytes = sizes[i];
+            run_case(d, &c);
+        }
+    }
+}
+
+static bool has_room(const disk *d, uint64_t bytes, result *failure)
+{
+    return bytes <= d->room || result_stop(failure, FAILED, "the files need %s, and may take %s",
+                                           format_size(bytes).text, format_size(d->room).text);
+}
+
+/* As much as the disk writes in a fraction of a second, as a power of two. */
+static bool size_request(disk *d, result *failure)
+{
+    const bench *b = d->bench;
+    d->request_bytes = b->options.request_bytes;
+    if (d->request_bytes != 0) {
+        return true;
+    }
+    const uint64_t most =
+        smaller(smaller(512 * MIB, b->pool_bytes / 4), d->room / 4 / FILE_PER_REQUEST);
+    const uint64_t probe = smaller(64 * MIB, most) / MIB * MIB;
+    const double start = now();
+    if (!write_file(&d->source, probe, failure)) {
+        return false;
+    }
+    const double allowed = b->options.suites == 0 ? 0.1 : 0.5;
+    const double fits = (double)probe * allowed / (now() - start);
+    for (d->request_bytes = MIB / 4; 2 * d->request_bytes <= most;) {
+        if (2.0 * (double)d->request_bytes > fits) {
+            break;
+        }
+        d->request_bytes *= 2;
+    }
+    return true;
+}
+
+static bool run_speeds(disk *d, result *failure)
+{
+    if (!size_request(d, failure)) {
+        return false;
+    }
+    const uint64_t item = larger(d->bench->options.piece_bytes, 2 * MIB);
+    const uint64_t wanted =
+        larger(larger(d->request_bytes, item) * FILE_PER_REQUEST, d->source.bytes);
+    const uint64_t bytes = (wanted + MIB - 1) / MIB * MIB;
+    if (!has_room(d, 2 * bytes, failure)) {
+        return false;
+    }
+    progress(d->bench, "writing two files of %s", format_size(bytes).text);
+    if (!write_file(&d->source, bytes, failure) || !write_file(&d->sink, bytes, failure)) {
+        return false;
+    }
+    run_cases(d);
+    return true;
+}
+
+static void compare_peaks(disk *d, const region *memory, bool reads)
+{
+    const region *dst = reads ? memory : &d->source;
+    const region *src = reads ? &d->source : memory;
+    double peaks[2];
+    for (unsigned large = 0; large < LENGTH(peaks); large++) {
+        request r = {{.region = *dst},
+                     {.region = *src},
+                     .piece_bytes = 2 * MIB,
+                     .planes = 1,
+                     .bytes = memory->bytes / (large ? 1 : 10),
+                     .at_random = true};
+        row line;
+        row_start(&line, "%s %s to %s, memory", format_size(r.bytes).text, place_names[src->place],
+                  place_names[dst->place]);
+        peaks[large] = measure_footprint(d->bench, &r, &line);
+        row_at_most(&line, "MiB more than a tenth takes", large ? peaks[1] - peaks[0] : NAN,
+                    PEAK_GROWTH_LIMIT_MIB);
+        output_row(&d->bench->output, &line);
+    }
+}
+
+static bool run_peaks(disk *d, result *failure)
+{
+    bench *b = d->bench;
+    const uint64_t bytes = b->options.peak_bytes / MIB * MIB;
+    if (!has_gpu(b) && bytes + b->pool_bytes > b->machine.available_bytes) {
+        return result_stop(failure, FAILED, "no memory for a pool of %s", format_size(bytes).text);
+    }
+    kvf_pool pool = 0;
+    region memory;
+    if (!has_room(d, bytes, failure) ||
+        !library_ok(bench_allocate(b, has_gpu(b) ? KVF_DEVICE : KVF_HOST, bytes, &pool, &memory),
+                    failure)) {
+        return false;
+    }
+    if (memory.place == KVF_HOST) {
+        memset(pointer_to(memory.base), 1, bytes); /* or its pages would count as kept */
+    }
+    progress(b, "writing a file of %s", format_size(bytes).text);
+    const bool written = write_file(&d->source, bytes, failure);
+    /* Reads come first, while the file holds its first pattern. */
+    for (unsigned direction = TO_DEVICE; written && direction <= TO_HOST; direction++) {
+        if (selects(b->options.directions, direction)) {
+            compare_peaks(d, &memory, direction == TO_DEVICE);
+        }
+    }
+    kvf_pool_close(b->context, pool);
+    return written;
+}
+
+static bool open_disk(disk *d, result *failure)
+{
+    const bench *b = d->bench;
+    const char *parent = b->options.directory;
+    if (parent == NULL) {
+        parent = scratch_is_usable(".") ? "." : P_tmpdir;
+    }
+    if (!scratch_create(parent) || !scratch_open(&d->source) || !scratch_open(&d->sink)) {
+        return result_stop(failure, FAILED, "cannot make files in '%s': %s", parent,
+                           strerror(errno));
+    }
+    if (!library_ok(kvf_path_query(b->context, d->source.path, &d->path), failure)) {
+        return false;
+    }
+    d->is_memory =
+        strcmp(d->path.file_system, "tmpfs") == 0 || strcmp(d->path.file_system, "ramfs") == 0;
+    d->room = d->path.free_bytes / 10 * 9;
+    if (d->is_memory) {
+        d->room = smaller(d->room, (b->machine.available_bytes - b->pool_bytes) / 2);
+    }
+    return true;
+}
+
+void disk_suite(bench *b)
+{
+    if (bench_out_of_time(b)) {
+        return;
+    }
+    disk d = {.bench = b, .path.size = sizeof d.path};
+    result failure = {0};
+    if (!open_disk(&d, &failure) ||
+        !(b->options.peak_bytes != 0 ? run_peaks : run_speeds)(&d, &failure)) {
+        output_skip(&b->output, failure.state, failure.note);
+    }
+    scratch_close(&d.source);
+    scratch_close(&d.sink);
+    scratch_remove();
+}

@@ -1,0 +1,13 @@
+/* What copies to and from a file are compared with. */
+#ifndef KVF_CLI_BENCH_FILE_BASELINES_H
+#define KVF_CLI_BENCH_FILE_BASELINES_H
+
+#include "bench/measure.h"
+
+/* One buffered pread an item, on one thread. */
+extern const method pread_loop;
+
+/* fio on the request's file: direct, depth 64, as many random items of the same size. */
+extern const method fio_libaio, fio_uring;
+
+#endif

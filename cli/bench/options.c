@@ -1,0 +1,139 @@
+#include "bench/options.h"
+
+#include "command.h"
+
+#include <kvferry.h>
+
+/* The first GRID_MODELS make up the standard grid. */
+static const model presets[] = {
+    {"llama-3.1-8b", 32, 2, 8, 128, 2, 16}, {"llama-3.1-70b-tp8", 80, 2, 1, 128, 2, 16},
+    {"deepseek-v3", 61, 1, 1, 576, 2, 64},  {"deepseek-v3-fp8", 61, 1, 1, 656, 1, 64},
+    {"dsa-indexer", 61, 1, 1, 132, 1, 64},  {"qwen3-32b-tp2", 64, 2, 4, 128, 2, 16},
+    {"gpt-oss-120b", 36, 2, 8, 64, 2, 16},  {"qwen3-next-80b", 12, 2, 2, 256, 2, 544},
+};
+
+enum { GRID_MODELS = 5 };
+_Static_assert(LENGTH(presets) <= MAX_MODELS, "room for every preset");
+
+static const char *preset_name(unsigned preset)
+{
+    return preset < LENGTH(presets) ? presets[preset].name : NULL;
+}
+
+static const char *either(unsigned choice, const char *first, const char *second)
+{
+    const char *const names[] = {first, second};
+    return choice < LENGTH(names) ? names[choice] : NULL;
+}
+
+static const char *page_name(unsigned page)
+{
+    return either(page, "1", "usual");
+}
+
+const char *layout_name(unsigned layout)
+{
+    return either(layout, "layer-first", "page-first");
+}
+
+const char *order_name(unsigned order)
+{
+    return either(order, "sequence", "random");
+}
+
+const char *direction_name(unsigned direction)
+{
+    return either(direction, "h2d", "d2h");
+}
+
+static const char *id_place_name(unsigned place)
+{
+    return either(place, "host", "device");
+}
+
+static const char *route_name(unsigned route)
+{
+    return route <= KVF_ROUTE_CPU ? kvf_route_name((kvf_route)route) : NULL;
+}
+
+static bool override(uint64_t *dimension, uint64_t given)
+{
+    *dimension = given != 0 ? given : *dimension;
+    return given != 0;
+}
+
+/* Dimensions given by flag change the chosen presets, or else the first one. */
+static void choose_models(options *o, unsigned chosen, const model *given)
+{
+    for (unsigned i = 0; i < LENGTH(presets); i++) {
+        model m = presets[i];
+        bool custom = override(&m.layers, given->layers);
+        custom |= override(&m.planes_per_layer, given->planes_per_layer);
+        custom |= override(&m.heads, given->heads);
+        custom |= override(&m.head_size, given->head_size);
+        custom |= override(&m.element_size, given->element_size);
+        override(&m.page_tokens, given->page_tokens);
+        m.name = custom ? "custom" : m.name;
+        const unsigned by_default = custom || o->suites == 0 ? 1 : GRID_MODELS;
+        if (chosen != 0 ? selects(chosen, i) : i < by_default) {
+            o->models[o->model_count++] = m;
+        }
+    }
+}
+
+flags_outcome options_read(options *o, choice_names suite_names, int argc, char **argv)
+{
+    *o = (options){.seed = 1};
+    unsigned chosen = 0;
+    model given = {0};
+    const uint64_t tib = KIB * GIB;
+    const flag flags[] = {
+        {"SUITE", "any of these; with none, one model across every tier", .some_of = &o->suites,
+         .choices = suite_names},
+        {"--model", "presets; a named suite runs the first five", .some_of = &chosen,
+         .choices = preset_name},
+        {"--layers", "layers of a model of your own", .number = &given.layers, .least = 1,
+         .most = 4096},
+        {"--heads", "its KV heads on one rank", .number = &given.heads, .least = 1, .most = 1024},
+        {"--head-size", "elements in a head", .number = &given.head_size, .least = 1,
+         .most = 65536},
+        {"--element-size", "bytes in an element", .number = &given.element_size, .least = 1,
+         .most = 16},
+        {"--planes-per-layer", "2 for K and V, 1 for a latent cache",
+         .number = &given.planes_per_layer, .least = 1, .most = 4},
+        {"--page-tokens", "tokens in the usual page", .number = &given.page_tokens, .least = 1,
+         .most = 65536},
+        {"--page", "only these page sizes", .some_of = &o->pages, .choices = page_name},
+        {"--layout", "only these host layouts", .some_of = &o->layouts, .choices = layout_name},
+        {"--ids", "only these id orders", .some_of = &o->orders, .choices = order_name},
+        {"--direction", "only these directions over the link", .some_of = &o->directions,
+         .choices = direction_name},
+        {"--piece", "pieces, disk: only this item size", .size = &o->piece_bytes, .least = 1,
+         .most = GIB},
+        {"--request", "bytes in one copy (256 MiB; disk: by its speed)", .size = &o->request_bytes,
+         .least = 1, .most = tib},
+        {"--pool", "size of each pool (8 GiB, if there is room)", .size = &o->pool_bytes,
+         .least = MIB, .most = tib},
+        {"--repeats", "timed runs; the median counts (5; disk: 3)", .number = &o->repeats,
+         .least = 1, .most = 99},
+        {"--ids-on", "where the id lists are", .one_of = &o->id_place, .choices = id_place_name},
+        {"--route", "force a route for copies with a GPU", .one_of = &o->route,
+         .choices = route_name},
+        {"--all-routes", "also time the dma, staged and kernel routes", .on = &o->all_routes},
+        {"--max-blocks", "cap the library's thread blocks", .number = &o->max_blocks, .least = 1,
+         .most = 65535},
+        {"--no-baselines", "time only the library and the link", .on = &o->no_baselines},
+        {"--dir", "disk: where to make temporary files (.)", .text = &o->directory},
+        {"--fio", "disk: the fio program (found on PATH)", .text = &o->fio},
+        {"--peak-memory", "disk: only compare the memory for this request and a tenth of it",
+         .size = &o->peak_bytes, .least = 20 * MIB, .most = tib},
+        {"--device", "the GPU to use (0)", .number = &o->device, .least = 0, .most = 1023},
+        {"--seed", "of the ids and the data (1)", .number = &o->seed, .least = 0,
+         .most = UINT32_MAX},
+        {"--json", "print JSON", .on = &o->json},
+        {"--quiet", "no progress on stderr", .on = &o->quiet},
+    };
+    const flags_outcome outcome = flags_read(flags, LENGTH(flags), argc, argv);
+    choose_models(o, chosen, &given);
+    return outcome;
+}

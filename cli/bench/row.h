@@ -1,0 +1,86 @@
+/* One case's results, and their output as a line of a table or of JSON. */
+#ifndef KVF_CLI_BENCH_ROW_H
+#define KVF_CLI_BENCH_ROW_H
+
+#include "command.h"
+#include "json.h"
+
+#include <kvferry.h>
+
+typedef enum state { MEASURED, UNAVAILABLE, FAILED, WRONG_BYTES } state;
+
+/* The library as asked for, the library forced another way, or something else to compare with. */
+typedef enum role { SUBJECT, VARIANT, BASELINE } role;
+
+typedef struct result {
+    const char *name;
+    role role;
+    state state;
+    char note[320]; /* the reason for the route, or why there is no figure */
+    kvf_route route;
+    kvf_io io;
+    uint64_t bytes;
+    double seconds, submit_seconds;
+    bool prefix; /* too slow for the whole request, so it moved only its first `bytes` */
+    bool verified;
+} result;
+
+/* Gives the result a state and its cause. Returns false. */
+PRINTF_LIKE(3) bool result_stop(result *r, state why, const char *format, ...);
+
+/* GB/s, or NaN where there is no figure. */
+double result_rate(const result *r);
+
+typedef enum field_kind { FIELD_TEXT, FIELD_SIZE, FIELD_COUNT, FIELD_REAL } field_kind;
+
+typedef struct field {
+    const char *key;     /* NULL: in the table only */
+    const char *heading; /* NULL: in JSON only */
+    field_kind kind;
+    const char *text;
+    double number;
+} field;
+
+typedef struct target {
+    const char *name;
+    double value, bound;
+    bool is_ceiling;
+} target;
+
+typedef struct row {
+    char name[96];
+    field fields[20];
+    result results[12]; /* the first is the subject */
+    target targets[6];
+    unsigned field_count, result_count, target_count;
+} row;
+
+PRINTF_LIKE(2) void row_start(row *r, const char *format, ...);
+void row_text(row *r, const char *key, const char *text);
+void row_number(row *r, const char *key, const char *heading, field_kind kind, double number);
+result *row_result(row *r, const char *name, role part);
+
+/* A target whose value is NaN was not measured, and is left out. */
+void row_at_least(row *r, const char *name, double value, double bound);
+void row_at_most(row *r, const char *name, double value, double bound);
+
+/* The best rate among results with that role whose name starts with `prefix`, or NaN. */
+double row_best(const row *r, role part, const char *prefix);
+
+typedef struct output {
+    json *json; /* NULL: a table */
+    const char *suite;
+    char headings[512];
+    char explained[16][400]; /* absences that the table has explained */
+    unsigned explained_count;
+    unsigned rows, met, missed, failures;
+    bool any_prefix;
+} output;
+
+void output_row(output *out, const row *r);
+
+/* Reports that the current suite, or its remainder, does not run. */
+void output_skip(output *out, state why, const char *cause);
+void output_finish(output *out, double seconds);
+
+#endif

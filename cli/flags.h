@@ -1,0 +1,38 @@
+/* A command line described as a table. */
+#ifndef KVF_CLI_FLAGS_H
+#define KVF_CLI_FLAGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Returns the name of a choice, or NULL past the last. */
+typedef const char *(*choice_names)(unsigned choice);
+
+/* Exactly one of the targets is set, and decides how the value is read. */
+typedef struct flag {
+    const char *name; /* with no leading dashes, it names the positional arguments */
+    const char *help;
+    bool *on;
+    const char **text;
+    uint64_t *size;
+    uint64_t *number;
+    unsigned *one_of;  /* the choice's index */
+    unsigned *some_of; /* a bit for each choice in a comma-separated list; repeats add up */
+    uint64_t least, most;
+    choice_names choices;
+} flag;
+
+typedef enum flags_outcome { FLAGS_READ, FLAGS_HELPED, FLAGS_BAD } flags_outcome;
+
+/* Reads argv[2..]. Prints the help, or what is wrong. */
+flags_outcome flags_read(const flag *flags, size_t count, int argc, char **argv);
+
+typedef struct size_text {
+    char text[24];
+} size_text;
+
+/* Such as "132 B" or "1.5 GiB". */
+size_text format_size(uint64_t bytes);
+
+#endif

@@ -1,0 +1,129 @@
+#include "command.h"
+#include "flags.h"
+#include "machine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct offer {
+    const char *name;
+    const char *missing; /* why, or NULL when it is there */
+} offer;
+
+static void show_offers(json *out, const char *title, const offer *offers, size_t count)
+{
+    if (out == NULL) {
+        printf("\n%s:\n", title);
+        for (const offer *o = offers; o < offers + count; o++) {
+            printf("  %-12s%s%s\n", o->name, o->missing ? "no: " : "yes",
+                   o->missing ? o->missing : "");
+        }
+        return;
+    }
+    json_open(out, title, '{');
+    for (const offer *o = offers; o < offers + count; o++) {
+        json_open(out, o->name, '{');
+        json_bool(out, "available", o->missing == NULL);
+        json_text(out, "why_not", o->missing);
+        json_close(out, '}');
+    }
+    json_close(out, '}');
+}
+
+static void show_library(json *out, const kvf_context_info *library)
+{
+    const char *no_gpu = library->no_accelerator;
+    const char *no_kernels = no_gpu ? no_gpu : library->no_kernels;
+    const offer routes[] = {
+        {kvf_route_name(KVF_ROUTE_DMA), no_gpu},
+        {kvf_route_name(KVF_ROUTE_STAGED), no_kernels},
+        {kvf_route_name(KVF_ROUTE_KERNEL), no_kernels},
+        {kvf_route_name(KVF_ROUTE_CPU), NULL},
+        {kvf_route_name(KVF_ROUTE_FILE), NULL},
+    };
+    const offer features[] = {
+        {"batch_copy", no_gpu ? no_gpu : library->no_batch},
+        {"device_ids", no_kernels},
+        {"io_uring", library->no_io_uring},
+    };
+    show_offers(out, "routes", routes, LENGTH(routes));
+    show_offers(out, "features", features, LENGTH(features));
+}
+
+static void show_path(json *out, const char *path, const kvf_path_info *info)
+{
+    const offer supports[] = {
+        {"direct_io", info->direct_alignment ? NULL : "O_DIRECT fails, or the files are memory"},
+        {"preallocate", info->preallocates ? NULL : "fallocate fails, so files are left sparse"},
+        {"cufile", info->no_cufile[0] ? info->no_cufile : NULL},
+    };
+    if (out == NULL) {
+        printf("\n%s: %s, %s free, I/O by %s", path, info->file_system,
+               format_size(info->free_bytes).text, kvf_io_name(info->io));
+        if (info->direct_alignment != 0) {
+            printf(", direct in multiples of %s", format_size(info->direct_alignment).text);
+        }
+        putchar('\n');
+        show_offers(out, "supports", supports, LENGTH(supports));
+        return;
+    }
+    json_open(out, "path", '{');
+    json_text(out, "name", path);
+    json_text(out, "file_system", info->file_system);
+    json_number(out, "free_bytes", (double)info->free_bytes);
+    json_number(out, "direct_alignment", info->direct_alignment);
+    json_text(out, "io", kvf_io_name(info->io));
+    show_offers(out, "supports", supports, LENGTH(supports));
+    json_close(out, '}');
+}
+
+static bool show(kvf_context *context, const char *path, json *out)
+{
+    kvf_path_info path_info = {.size = sizeof path_info};
+    if (path != NULL && kvf_path_query(context, path, &path_info) != KVF_OK) {
+        complain("%s", kvf_last_error());
+        return false;
+    }
+    machine m;
+    if (!machine_query(context, &m)) {
+        return false;
+    }
+    if (out != NULL) {
+        json_open(out, NULL, '{');
+        machine_json(&m, out);
+    } else {
+        machine_print(&m);
+    }
+    show_library(out, &m.library);
+    if (path != NULL) {
+        show_path(out, path, &path_info);
+    }
+    if (out != NULL) {
+        puts("}");
+    }
+    machine_free(&m);
+    return true;
+}
+
+int info_command(int argc, char **argv)
+{
+    const char *path = NULL;
+    bool as_json = false;
+    const flag flags[] = {
+        {"PATH", "also probe the file system of this directory or file", .text = &path},
+        {"--json", "print JSON", .on = &as_json},
+    };
+    const flags_outcome outcome = flags_read(flags, LENGTH(flags), argc, argv);
+    if (outcome != FLAGS_READ) {
+        return outcome == FLAGS_BAD ? EXIT_USAGE : EXIT_SUCCESS;
+    }
+    kvf_context *context = NULL;
+    if (kvf_context_create(NULL, &context) != KVF_OK) {
+        complain("%s", kvf_last_error());
+        return EXIT_FAILURE;
+    }
+    json out = {0};
+    const bool shown = show(context, path, as_json ? &out : NULL);
+    kvf_context_destroy(context);
+    return shown ? EXIT_SUCCESS : EXIT_FAILURE;
+}

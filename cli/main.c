@@ -1,0 +1,79 @@
+#include "command.h"
+
+#include <kvferry.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *help;
+} commands[] = {
+    {"info", info_command, "what this machine and a file system offer"},
+    {"bench", bench_command, "measure verified copies beside the link and the baselines"},
+};
+
+void complain(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("kvferry: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+}
+
+void *allocate(size_t count, size_t size)
+{
+    void *memory = calloc(larger(count, 1), size);
+    if (memory == NULL) {
+        complain("no memory for %zu x %zu bytes", count, size);
+        exit(EXIT_FAILURE);
+    }
+    return memory;
+}
+
+static void print_usage(FILE *to)
+{
+    fputs("usage: kvferry COMMAND [--help]\n       kvferry --version\n\ncommands:\n", to);
+    for (size_t i = 0; i < LENGTH(commands); i++) {
+        fprintf(to, "  %-8s%s\n", commands[i].name, commands[i].help);
+    }
+}
+
+static int dispatch(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = argv[1];
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(name, "--version") == 0) {
+        printf("kvferry %s\n", kvf_version());
+        return EXIT_SUCCESS;
+    }
+    for (size_t i = 0; i < LENGTH(commands); i++) {
+        if (strcmp(name, commands[i].name) == 0) {
+            return commands[i].run(argc, argv);
+        }
+    }
+    complain("unknown %s '%s'", name[0] == '-' ? "flag" : "command", name);
+    print_usage(stderr);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv)
+{
+    const int status = dispatch(argc, argv);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        complain("the output could not be written");
+        return EXIT_FAILURE;
+    }
+    return status;
+}

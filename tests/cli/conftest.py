@@ -1,0 +1,55 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("KVF_BUILD", ROOT / "build")).resolve()
+
+
+class Command:
+    """Runs the command in an empty folder, with no GPU or with the fake driver's."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def launch(self, *arguments, gpu=False, fault=None, env=None, **popen):
+        environment = {**os.environ, **(env or {})}
+        if gpu:
+            environment["LD_LIBRARY_PATH"] = str(BUILD / "fake_cuda")
+        else:
+            environment.pop("LD_LIBRARY_PATH", None)
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        if fault:
+            environment["KVF_TEST_FAULT"] = fault
+        program = BUILD / ("tests/cli/kvferry_faulty" if fault else "kvferry")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **popen}
+        return subprocess.Popen(
+            [program, *arguments], cwd=self.folder, env=environment, text=True, **pipes
+        )
+
+    def __call__(self, *arguments, status=0, **how):
+        with self.launch(*arguments, **how) as process:
+            try:
+                stdout, stderr = process.communicate(timeout=120)
+            finally:
+                process.kill()
+        assert process.returncode == status, stderr
+        return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+
+    def json(self, *arguments, **how):
+        return json.loads(self(*arguments, "--json", **how).stdout)
+
+    def tiny_bench(self, *arguments, **how):
+        """Flags that are repeated in `arguments` win."""
+        sizes = ["--pool", "16M", "--request", "256K", "--repeats", "1", "--layers", "2"]
+        return self.json("bench", *sizes, *arguments, **how)
+
+
+@pytest.fixture
+def kvferry(tmp_path):
+    folder = tmp_path / "cwd"
+    folder.mkdir()
+    return Command(folder)
