@@ -1,0 +1,89 @@
+# make        build/kvferry, the libraries, and the Python package in build/python
+# make run    the benchmark, on this machine (ARGS="..." passes flags)
+# make test   every test; its parts are the test-* targets below
+# make lint   clang-format, clang-tidy, ruff and mypy
+# make wheel  a wheel in dist/
+# Each installs what it lacks with scripts/setup.
+
+JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
+export VENV ?= .venv
+PYTHON = $(VENV)/bin/python
+
+FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu')
+
+# $(call build,folder,options)
+build = cmake -S . -B $(1) $(if $(wildcard $(1)/CMakeCache.txt),,-G Ninja) $(2) $(CMAKE_FLAGS) && \
+	cmake --build $(1) -j $(JOBS)
+strict = -DKVF_TESTS=ON -DKVF_WERROR=ON
+ctest = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error
+
+.NOTPARALLEL:
+.PHONY: all run install wheel clean lint lint-c lint-python with-tests test test-c test-release \
+	test-asan test-tsan test-no-kernels test-install test-python
+
+all:
+	scripts/setup build
+	$(call build,build,-DKVF_TESTS=OFF)
+
+run: all
+	build/kvferry bench $(ARGS)
+
+install: all
+	cmake --install build --prefix $(PREFIX)
+
+wheel:
+	scripts/setup wheel
+	$(PYTHON) -m build --wheel --no-isolation -Cbuild-dir=build/wheel
+
+test: test-c test-python
+
+test-c: test-release test-asan test-tsan test-no-kernels test-install
+
+with-tests:
+	scripts/setup test-c
+	$(call build,build,$(strict))
+
+test-release: with-tests
+	$(call ctest,build)
+
+test-asan: SANITIZE = address,undefined
+test-tsan: SANITIZE = thread
+test-asan test-tsan:
+	scripts/setup test-c
+	$(call build,build/$@,$(strict) -DKVF_SANITIZE=$(SANITIZE))
+	$(call ctest,build/$@)
+
+test-no-kernels:
+	scripts/setup test-c
+	$(call build,build/$@,$(strict) -DKVF_KERNELS=OFF -DKVF_PYTHON=OFF) \
+		--target kvferry_cli round_trip fake_cuda
+	LD_LIBRARY_PATH=build/$@/fake_cuda build/$@/kvferry info | grep -i nvcc
+	$(call ctest,build/$@) -R example
+
+test-install: with-tests
+	tests/install/run build
+
+# The tests run on the wheel, as a user would get it.
+test-python: with-tests wheel
+	scripts/setup test-python
+	rm -rf build/site
+	$(PYTHON) -m pip install -q --no-index --find-links dist --target build/site kvferry
+	build/site/bin/kvferry info
+	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest $(ARGS)
+
+lint: lint-c lint-python
+
+lint-c: with-tests
+	scripts/setup lint
+	clang-format --dry-run --Werror $(FILES)
+	printf '%s\n' $(filter %.c,$(FILES)) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+
+lint-python:
+	scripts/setup lint
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
+clean:
+	rm -rf build dist

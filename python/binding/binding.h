@@ -1,0 +1,151 @@
+/* The binding's objects. The interpreter lock guards every field, and is released round each
+ * library call that can block. No library thread ever takes it. */
+#ifndef KVFERRY_BINDING_H
+#define KVFERRY_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdbool.h>
+
+#include "kvferry.h"
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+
+typedef struct Pool Pool;
+
+typedef struct Context {
+    PyObject_HEAD kvf_context
+        *handle;  /* NULL once destroyed, which a view can put off past close() */
+    Pool *pools;  /* the open ones, not owned */
+    size_t calls; /* library calls that are running without the interpreter lock */
+    size_t in_flight;
+    unsigned forks; /* fork_count when it was made */
+    bool has_accelerator;
+    bool closed;  /* takes no new work */
+    bool drained; /* closed, and its copies are over */
+} Context;
+
+struct Pool {
+    PyObject_HEAD Context *context;
+    Pool *next, **link;
+    kvf_pool handle; /* 0 once released */
+    PyObject *owner; /* of borrowed memory */
+    size_t in_flight;
+    size_t views;
+    int device;         /* -1 unless its memory is on one */
+    bool slow_to_close; /* it frees or unpins memory, which may synchronise the device */
+    bool closed;
+};
+
+/* What a copy keeps alive until it is seen to be over. Any field but the context may be NULL. */
+typedef struct Cargo {
+    Context *context;
+    Pool *pools[2];
+    PyObject *objects[3];
+} Cargo;
+
+/* ---- module.c ---- */
+
+/* Functions of the Python half. */
+extern struct Hooks {
+    PyObject *make_error, *log, *current_stream, *stream_handle, *integers;
+} hooks;
+
+extern PyTypeObject *context_type, *pool_type, *ticket_type;
+extern unsigned fork_count;
+
+/* These set a kvferry.Error and return NULL. */
+PyObject *fail(kvf_status status, const char *format, ...);
+PyObject *fail_with(kvf_status status, const char *message, int os_error, PyObject *failed);
+/* Replaces a pending TypeError, ValueError or OverflowError, and lets any other through. */
+PyObject *fail_argument(const char *name, const char *wanted, PyObject *value);
+
+/* Ends a library call: delivers the log, and raises the call's error. False on an exception. */
+bool succeeded(kvf_status status);
+PyObject *none_if(bool ok);
+void free_object(PyObject *object);
+bool intern_all(const char *const *texts, PyObject **strings, size_t count);
+
+/* ---- log.c ---- */
+
+void log_record(void *user, kvf_log_level level, const char *message);
+bool log_deliver(void);
+void log_reset_after_fork(void);
+
+/* ---- wait.c ---- */
+
+/* In nanoseconds on the monotonic clock; INT64_MAX for None. */
+bool parse_deadline(PyObject *timeout, int64_t *deadline);
+/* How long to block before looking for signals again. */
+int64_t next_slice(int64_t deadline);
+/* After a slice that ended with work pending. False on a signal's exception or at the deadline. */
+bool keep_waiting(int64_t deadline, PyObject *timeout);
+/* Waits, open to signals, until a count that finishing calls and copies lower is under a limit. */
+bool wait_until_below(const size_t *count, size_t limit);
+
+/* ---- context.c ---- */
+
+extern PyType_Spec context_spec;
+
+bool context_check_open(const Context *context);
+/* No Python code runs between these two, so close() can always wait for the second. */
+PyThreadState *context_begin_call(Context *context);
+void context_end_call(Context *context, PyThreadState *thread);
+void context_destroy_if_unused(Context *context);
+
+/* ---- pool.c ---- */
+
+extern PyType_Spec pool_spec;
+
+void pool_release(Pool *pool);
+
+/* ---- ticket.c ---- */
+
+extern PyType_Spec ticket_spec;
+
+bool tickets_init(void);
+/* Made before the submit, so that nothing can fail between the submit and ticket_track. */
+PyObject *ticket_new(void);
+void ticket_track(PyObject *object, kvf_ticket *handle, void *stream, const Cargo *cargo);
+uint64_t tickets_issued(void);
+bool tickets_pending_before(const Context *context, uint64_t serial);
+/* Lets go of the cargo of finished copies. */
+void tickets_sweep(void);
+/* The same for a submit: only now and then, and closing nothing that could stall it. */
+void tickets_sweep_lightly(void);
+
+/* ---- integers.c ---- */
+
+/* A contiguous list of int32 or int64. Zero it before use. */
+typedef struct Integers {
+    const void *data;
+    size_t count;
+    size_t width;
+    bool on_device;
+    PyObject *owner;
+    int64_t *allocation;
+} Integers;
+
+bool integers_init(void);
+bool parse_ids(PyObject *object, const char *name, void *stream, Integers *list);
+/* Always on the host and 64 bits wide. */
+bool parse_words(PyObject *object, const char *name, Integers *list);
+void integers_free(Integers *list);
+PyObject *learn_torch(PyObject *module, PyObject *args);
+PyObject *learn_numpy(PyObject *module, PyObject *array_type);
+
+/* ---- copy.c ---- */
+
+bool copy_init(void);
+PyObject *context_copy(Context *context, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t count,
+                             PyObject *names);
+
+/* ---- dlpack.c ---- */
+
+PyObject *dlpack_read(PyObject *module, PyObject *capsule);
+PyObject *dlpack_export(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,442 @@
+/* Context.copy and Context.copy_spans. Engines call them once a layer, so the common arguments are
+ * read with no Python code. */
+#include "binding.h"
+
+/* Both calls take the parameters from STREAM on. */
+typedef enum Parameter {
+    DST,
+    DST_IDS,
+    SRC,
+    SRC_IDS,
+    SIZES,
+    PLANES,
+    DST_PLANES,
+    SRC_PLANES,
+    SKIP_NEGATIVE,
+    STREAM,
+    ROUTE,
+    IO,
+    MAX_BLOCKS,
+    KERNELS,
+    DURABLE,
+    KEEP,
+    PARAMETER_COUNT
+} Parameter;
+
+static const char *const parameter_texts[PARAMETER_COUNT] = {
+    "dst",        "dst_ids",    "src",           "src_ids", "sizes", "planes",
+    "dst_planes", "src_planes", "skip_negative", "stream",  "route", "io",
+    "max_blocks", "kernels",    "durable",       "keep"};
+static PyObject *parameter_names[PARAMETER_COUNT];
+
+static const char *const range_texts[] = {"start", "stop", "step"};
+static PyObject *range_names[LENGTH(range_texts)];
+
+typedef struct Signature {
+    const char *name;
+    Py_ssize_t required;
+    Parameter positional[4];
+    unsigned foreign; /* a bit for each parameter of the other call alone */
+} Signature;
+
+static const Signature copy_signature = {"copy", 4, {DST, DST_IDS, SRC, SRC_IDS}, 1u << SIZES};
+static const Signature spans_signature = {"copy_spans",
+                                          3,
+                                          {DST, SRC, SIZES},
+                                          1u << DST_IDS | 1u << SRC_IDS | 1u << PLANES |
+                                              1u << DST_PLANES | 1u << SRC_PLANES |
+                                              1u << SKIP_NEGATIVE};
+
+bool copy_init(void)
+{
+    return intern_all(parameter_texts, parameter_names, PARAMETER_COUNT) &&
+           intern_all(range_texts, range_names, LENGTH(range_names));
+}
+
+static Parameter find_parameter(PyObject *name)
+{
+    for (Parameter p = 0; p < PARAMETER_COUNT; p++) {
+        if (name == parameter_names[p]) {
+            return p;
+        }
+    }
+    Parameter p = 0;
+    while (p < PARAMETER_COUNT && PyUnicode_Compare(name, parameter_names[p]) != 0) {
+        p++;
+    }
+    return p;
+}
+
+static bool bind(const Signature *signature, PyObject *const *args, Py_ssize_t count,
+                 PyObject *names, PyObject **values)
+{
+    if (count > signature->required) {
+        fail(KVF_ERROR_INVALID, "%s() takes %zd positional arguments, not %zd", signature->name,
+             signature->required, count);
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        values[signature->positional[i]] = args[i];
+    }
+    for (Py_ssize_t i = 0, named = names ? PyTuple_Size(names) : 0; i < named; i++) {
+        PyObject *name = PyTuple_GetItem(names, i);
+        Parameter p = find_parameter(name);
+        if (p == PARAMETER_COUNT || signature->foreign >> p & 1 || values[p]) {
+            fail(KVF_ERROR_INVALID, "%s() got an unknown or repeated argument %R", signature->name,
+                 name);
+            return false;
+        }
+        values[p] = args[count + i];
+    }
+    for (Py_ssize_t i = count; i < signature->required; i++) {
+        if (!values[signature->positional[i]]) {
+            fail(KVF_ERROR_INVALID, "%s() needs the argument '%s'", signature->name,
+                 parameter_texts[signature->positional[i]]);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool is_given(const PyObject *value)
+{
+    return value && value != Py_None;
+}
+
+/* -1 unless `value` is an integer that fits; an exception may then be pending. */
+static int64_t as_uint32(PyObject *value)
+{
+    long long number = value ? PyLong_AsLongLong(value) : -1;
+    return number < 0 || number > UINT32_MAX ? -1 : number;
+}
+
+/* The position of `value` among `count` names, or -1. */
+static int choose(PyObject *value, const char *const *choices, size_t count)
+{
+    for (size_t i = 0; PyUnicode_Check(value) && i < count; i++) {
+        if (PyUnicode_CompareWithASCIIString(value, choices[i]) == 0) {
+            return (int)i;
+        }
+    }
+    return -1;
+}
+
+static bool parse_route(PyObject *value, kvf_route *route)
+{
+    static const char *const routes[] = {"auto", "dma", "staged", "kernel", "cpu", "file"};
+    int choice = is_given(value) ? choose(value, routes, LENGTH(routes)) : KVF_ROUTE_AUTO;
+    *route = (kvf_route)choice;
+    return choice >= 0 || fail_argument("route", "auto, dma, staged, kernel, cpu or file", value);
+}
+
+static bool parse_io(PyObject *value, kvf_io *io)
+{
+    static const char *const back_ends[] = {"auto", "threads", "io_uring", "cufile"};
+    int choice = is_given(value) ? choose(value, back_ends, LENGTH(back_ends)) : KVF_IO_AUTO;
+    *io = (kvf_io)choice;
+    return choice >= 0 || fail_argument("io", "auto, threads, io_uring or cufile", value);
+}
+
+static bool parse_flag(PyObject *const *values, Parameter p, bool sets, uint32_t flag,
+                       uint32_t *flags)
+{
+    int truth = is_given(values[p]) ? PyObject_IsTrue(values[p]) : !sets;
+    if (truth == sets) {
+        *flags |= flag;
+    }
+    return truth >= 0 || fail_argument(parameter_texts[p], "True or False", values[p]);
+}
+
+/* `device` is -1 for a copy with no side on one. */
+static bool parse_stream(const Context *context, PyObject *value, int device, void **stream)
+{
+    PyObject *handle;
+    if (!is_given(value)) {
+        if (!context->has_accelerator) {
+            return true;
+        }
+        handle = PyObject_CallFunction(hooks.current_stream, "i", device);
+    } else if (PyLong_CheckExact(value)) {
+        size_t number = PyLong_AsSize_t(value);
+        *stream = number ? (void *)number : KVF_NULL_STREAM;
+        return number != (size_t)-1 || fail_argument("stream", "a stream or its handle", value);
+    } else {
+        handle = PyObject_CallFunctionObjArgs(hooks.stream_handle, value, NULL);
+    }
+    *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
+    Py_XDECREF(handle);
+    return !PyErr_Occurred();
+}
+
+static bool parse_options(const Context *context, PyObject *const *values, int device,
+                          kvf_copy_options *options)
+{
+    *options = (kvf_copy_options){.size = sizeof *options};
+    int64_t max_blocks = is_given(values[MAX_BLOCKS]) ? as_uint32(values[MAX_BLOCKS]) : 0;
+    if (max_blocks < 0) {
+        return fail_argument("max_blocks", "an integer from 0 to 4294967295", values[MAX_BLOCKS]);
+    }
+    options->max_blocks = (uint32_t)max_blocks;
+    return parse_route(values[ROUTE], &options->route) && parse_io(values[IO], &options->io) &&
+           parse_flag(values, SKIP_NEGATIVE, true, KVF_COPY_SKIP_NEGATIVE, &options->flags) &&
+           parse_flag(values, KERNELS, false, KVF_COPY_NO_KERNELS, &options->flags) &&
+           parse_flag(values, DURABLE, true, KVF_COPY_DURABLE, &options->flags) &&
+           parse_stream(context, values[STREAM], device, &options->stream);
+}
+
+/* The library's own wait for room would be deaf to Ctrl-C. */
+static bool make_room(Context *context)
+{
+    tickets_sweep_lightly();
+    if (context->in_flight >= KVF_MAX_IN_FLIGHT &&
+        !wait_until_below(&context->in_flight, KVF_MAX_IN_FLIGHT)) {
+        return false;
+    }
+    return context_check_open(context);
+}
+
+/* Consumes `ticket`. */
+static PyObject *finish_submit(kvf_status status, PyObject *ticket, kvf_ticket *handle,
+                               void *stream, const Cargo *cargo)
+{
+    if (status == KVF_OK) {
+        ticket_track(ticket, handle, stream, cargo);
+    }
+    if (!succeeded(status)) {
+        Py_CLEAR(ticket);
+    }
+    return ticket;
+}
+
+/* ---- Items of pools ---- */
+
+static Pool *parse_pool(const Context *context, PyObject *value, const char *name)
+{
+    Pool *pool = (Pool *)value;
+    if (!PyObject_TypeCheck(value, pool_type)) {
+        fail_argument(name, "a kvferry.Pool", value);
+    } else if (pool->context != context) {
+        fail(KVF_ERROR_INVALID, "%s is a pool of another context", name);
+    } else if (pool->closed) {
+        fail(KVF_ERROR_INVALID, "%s is a closed pool", name);
+    } else {
+        return pool;
+    }
+    return NULL;
+}
+
+/* An empty range would mean every plane to the library, so it is reported apart. */
+static bool parse_planes(PyObject *const *values, Parameter own, kvf_items *items, bool *empty)
+{
+    if (is_given(values[own]) && is_given(values[PLANES])) {
+        return fail(KVF_ERROR_INVALID, "give planes or %s, not both", parameter_texts[own]);
+    }
+    Parameter p = is_given(values[own]) ? own : PLANES;
+    if (!is_given(values[p])) {
+        return true;
+    }
+    int64_t bounds[LENGTH(range_names)] = {0, 0, 1};
+    if (PyRange_Check(values[p])) {
+        for (size_t i = 0; i < LENGTH(bounds) && !PyErr_Occurred(); i++) {
+            PyObject *bound = PyObject_GetAttr(values[p], range_names[i]);
+            bounds[i] = as_uint32(bound);
+            Py_XDECREF(bound);
+        }
+    } else {
+        bounds[0] = as_uint32(values[p]);
+        bounds[1] = bounds[0] + 1;
+    }
+    if (bounds[0] < 0 || bounds[1] < 0 || bounds[2] != 1) {
+        return fail_argument(parameter_texts[p], "a plane number, or a range of them with step 1",
+                             values[p]);
+    }
+    *empty = bounds[1] <= bounds[0];
+    if (!*empty) {
+        items->first_plane = (uint32_t)bounds[0];
+        items->plane_count = (uint32_t)(bounds[1] - bounds[0]);
+    }
+    return true;
+}
+
+static PyObject *submit_items(Cargo *cargo, PyObject *const *values, const Integers *ids,
+                              const kvf_copy_options *options)
+{
+    kvf_items sides[2];
+    bool empty[2] = {false, false};
+    for (int i = 0; i < 2; i++) {
+        sides[i] = (kvf_items){.size = sizeof sides[i],
+                               .pool = cargo->pools[i]->handle,
+                               .ids = ids[i].data,
+                               .count = ids[i].count,
+                               .id_type = ids[i].width == 4 ? KVF_INT32 : KVF_INT64,
+                               .id_place = ids[i].on_device ? KVF_DEVICE : KVF_HOST};
+        cargo->objects[i] = ids[i].on_device ? ids[i].owner : NULL;
+        if (!parse_planes(values, i == 0 ? DST_PLANES : SRC_PLANES, &sides[i], &empty[i])) {
+            return NULL;
+        }
+    }
+    if (empty[0] != empty[1]) {
+        return fail(KVF_ERROR_INVALID, "only one side's range of planes is empty");
+    }
+    if (empty[0] && sides[0].count == sides[1].count) {
+        sides[0].count = sides[1].count = 0;
+    }
+    Context *context = cargo->context;
+    PyObject *ticket = make_room(context) ? ticket_new() : NULL;
+    if (!ticket) {
+        return NULL;
+    }
+    kvf_ticket *handle = NULL;
+    PyThreadState *thread = context_begin_call(context);
+    kvf_status status = kvf_copy(context->handle, &sides[0], &sides[1], options, &handle);
+    context_end_call(context, thread);
+    return finish_submit(status, ticket, handle, options->stream, cargo);
+}
+
+PyObject *context_copy(Context *context, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    PyObject *values[PARAMETER_COUNT] = {0};
+    if (!bind(&copy_signature, args, count, names, values) || !context_check_open(context)) {
+        return NULL;
+    }
+    Pool *dst = parse_pool(context, values[DST], "dst");
+    Pool *src = dst ? parse_pool(context, values[SRC], "src") : NULL;
+    kvf_copy_options options;
+    if (!src ||
+        !parse_options(context, values, dst->device >= 0 ? dst->device : src->device, &options)) {
+        return NULL;
+    }
+    Integers ids[2] = {0};
+    PyObject *ticket = NULL;
+    if (parse_ids(values[DST_IDS], "dst_ids", options.stream, &ids[0]) &&
+        parse_ids(values[SRC_IDS], "src_ids", options.stream, &ids[1])) {
+        Cargo cargo = {context, {dst, src}, {NULL, NULL, values[KEEP]}};
+        ticket = submit_items(&cargo, values, ids, &options);
+    }
+    integers_free(&ids[0]);
+    integers_free(&ids[1]);
+    return ticket;
+}
+
+/* ---- Spans ---- */
+
+typedef struct SpanSide {
+    kvf_spans spans;
+    Integers starts, wide_fds;
+    int32_t *fds;
+} SpanSide;
+
+static bool parse_list(PyObject *value, const char *name, size_t count, Integers *list)
+{
+    if (!parse_words(value, name, list)) {
+        return false;
+    }
+    if (list->count != count) {
+        return fail(KVF_ERROR_INVALID, "%s has %zu entries, but sizes has %zu", name, list->count,
+                    count);
+    }
+    return true;
+}
+
+/* One descriptor for all spans, or one each. */
+static bool parse_fds(PyObject *value, const char *name, size_t count, SpanSide *side)
+{
+    bool shared = PyLong_Check(value);
+    if (!shared && !parse_list(value, name, count, &side->wide_fds)) {
+        return false;
+    }
+    side->spans.fds = side->fds = PyMem_Malloc(count * sizeof *side->fds);
+    if (!side->fds) {
+        return fail(KVF_ERROR_NO_MEMORY, "no memory for %s", name);
+    }
+    for (size_t i = 0; i < count; i++) {
+        int64_t fd = shared ? as_uint32(value) : ((const int64_t *)side->wide_fds.data)[i];
+        if (fd < 0 || fd > INT32_MAX) {
+            return fail_argument(name, "open file descriptors", value);
+        }
+        side->fds[i] = (int32_t)fd;
+    }
+    return true;
+}
+
+static bool parse_spans(PyObject *value, const char *name, size_t count, SpanSide *side)
+{
+    static const char *const places[] = {"host", "device", "file"};
+    if (!PyTuple_Check(value) || PyTuple_Size(value) != 3) {
+        return fail_argument(name, "a kvferry.Spans", value);
+    }
+    bool is_dst = name[0] == 'd';
+    PyObject *place_name = PyTuple_GetItem(value, 0), *fds = PyTuple_GetItem(value, 2);
+    int place = choose(place_name, places, LENGTH(places));
+    if (place < 0) {
+        return fail_argument(is_dst ? "dst.place" : "src.place", "host, device or file",
+                             place_name);
+    }
+    if (is_given(fds) != (place == KVF_FILE)) {
+        return fail(KVF_ERROR_INVALID, "%s.fds must be given for files, and only for them", name);
+    }
+    if (!parse_list(PyTuple_GetItem(value, 1), is_dst ? "dst.starts" : "src.starts", count,
+                    &side->starts)) {
+        return false;
+    }
+    side->spans = (kvf_spans){sizeof side->spans, (kvf_place)place, side->starts.data, NULL};
+    return !is_given(fds) || parse_fds(fds, is_dst ? "dst.fds" : "src.fds", count, side);
+}
+
+/* The device whose current stream the copy takes, or -1. */
+static int device_of_spans(Context *context, const SpanSide *sides)
+{
+    const SpanSide *side = &sides[sides[0].spans.place == KVF_DEVICE ? 0 : 1];
+    kvf_address_info info = {.size = sizeof info, .device = -1};
+    if (side->spans.place == KVF_DEVICE && side->starts.count > 0 && !context->closed) {
+        PyThreadState *thread = context_begin_call(context);
+        kvf_address_query(context->handle, side->spans.starts[0], &info);
+        context_end_call(context, thread);
+    }
+    return info.device;
+}
+
+static PyObject *submit_spans(Context *context, PyObject *const *values, const SpanSide *sides,
+                              const Integers *sizes)
+{
+    int device = is_given(values[STREAM]) ? -1 : device_of_spans(context, sides);
+    kvf_copy_options options;
+    if (!parse_options(context, values, device, &options)) {
+        return NULL;
+    }
+    PyObject *ticket = make_room(context) ? ticket_new() : NULL;
+    if (!ticket) {
+        return NULL;
+    }
+    kvf_ticket *handle = NULL;
+    PyThreadState *thread = context_begin_call(context);
+    kvf_status status = kvf_copy_spans(context->handle, &sides[0].spans, &sides[1].spans,
+                                       sizes->data, sizes->count, &options, &handle);
+    context_end_call(context, thread);
+    Cargo cargo = {.context = context, .objects = {values[KEEP]}};
+    return finish_submit(status, ticket, handle, options.stream, &cargo);
+}
+
+PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t count,
+                             PyObject *names)
+{
+    PyObject *values[PARAMETER_COUNT] = {0};
+    if (!bind(&spans_signature, args, count, names, values) || !context_check_open(context)) {
+        return NULL;
+    }
+    Integers sizes = {0};
+    SpanSide sides[2] = {0};
+    PyObject *ticket = NULL;
+    if (parse_words(values[SIZES], "sizes", &sizes) &&
+        parse_spans(values[DST], "dst", sizes.count, &sides[0]) &&
+        parse_spans(values[SRC], "src", sizes.count, &sides[1])) {
+        ticket = submit_spans(context, values, sides, &sizes);
+    }
+    integers_free(&sizes);
+    for (int i = 0; i < 2; i++) {
+        integers_free(&sides[i].starts);
+        integers_free(&sides[i].wide_fds);
+        PyMem_Free(sides[i].fds);
+    }
+    return ticket;
+}

@@ -1,0 +1,301 @@
+/* kvferry.Ticket, and the list of copies in flight. The list owns each ticket, and the ticket its
+ * cargo, until a sweep sees the copy finished. So the caller may drop anything at any time. */
+#include "binding.h"
+
+enum { FEWEST_TO_SWEEP = 32 };
+
+typedef struct Ticket {
+    PyObject_HEAD kvf_ticket *handle;
+    struct Ticket *older, *newer;
+    Cargo cargo; /* its context is NULL once the ticket has left the list */
+    void *stream;
+    uint64_t serial;
+    unsigned forks;
+} Ticket;
+
+static Ticket *oldest, *newest;
+static size_t listed, sweep_at = FEWEST_TO_SWEEP;
+static uint64_t issued;
+/* Objects that a submit found unused, and left for a call that may block. */
+static PyObject *leftovers;
+
+PyObject *ticket_new(void)
+{
+    return PyType_GenericAlloc(ticket_type, 0);
+}
+
+void ticket_track(PyObject *object, kvf_ticket *handle, void *stream, const Cargo *cargo)
+{
+    Ticket *ticket = (Ticket *)Py_NewRef(object);
+    ticket->handle = handle;
+    ticket->stream = stream;
+    ticket->serial = issued++;
+    ticket->forks = fork_count;
+    ticket->cargo = *cargo;
+    Py_INCREF((PyObject *)cargo->context);
+    cargo->context->in_flight++;
+    for (size_t i = 0; i < LENGTH(cargo->pools) && cargo->pools[i]; i++) {
+        Py_INCREF((PyObject *)cargo->pools[i]);
+        cargo->pools[i]->in_flight++;
+    }
+    for (size_t i = 0; i < LENGTH(cargo->objects); i++) {
+        Py_XINCREF(cargo->objects[i]);
+    }
+    ticket->older = newest;
+    *(newest ? &newest->newer : &oldest) = ticket;
+    newest = ticket;
+    listed++;
+}
+
+static void let_go(PyObject *object, bool would_stall)
+{
+    if (would_stall && Py_REFCNT(object) == 1 && PyList_Append(leftovers, object) != 0) {
+        PyErr_Clear();
+    }
+    Py_DECREF(object);
+}
+
+/* The caller holds the ticket. */
+static void unlist(Ticket *ticket, bool may_stall)
+{
+    Cargo cargo = ticket->cargo;
+    if (!cargo.context) {
+        return;
+    }
+    ticket->cargo.context = NULL;
+    *(ticket->older ? &ticket->older->newer : &oldest) = ticket->newer;
+    *(ticket->newer ? &ticket->newer->older : &newest) = ticket->older;
+    listed--;
+    cargo.context->in_flight--;
+    for (size_t i = 0; i < LENGTH(cargo.pools) && cargo.pools[i]; i++) {
+        cargo.pools[i]->in_flight--;
+    }
+    Py_DECREF(ticket);
+    for (size_t i = 0; i < LENGTH(cargo.objects); i++) {
+        Py_XDECREF(cargo.objects[i]);
+    }
+    for (size_t i = 0; i < LENGTH(cargo.pools) && cargo.pools[i]; i++) {
+        let_go((PyObject *)cargo.pools[i], !may_stall && cargo.pools[i]->slow_to_close);
+    }
+    let_go((PyObject *)cargo.context, !may_stall);
+}
+
+static bool is_running(const Ticket *ticket)
+{
+    kvf_ticket_info info = {.size = sizeof info};
+    return ticket->forks == fork_count && kvf_ticket_query(ticket->handle, &info) == KVF_OK &&
+           info.status == KVF_PENDING;
+}
+
+typedef struct Poll {
+    Ticket *ticket;
+    bool finished;
+} Poll;
+
+/* A poll can be a driver call. A quick one leaves out the copies behind a running one. */
+static void poll_all(Poll *polls, size_t count, bool quick)
+{
+    void *busy_stream = NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t i = 0; i < count; i++) {
+        const Ticket *ticket = polls[i].ticket;
+        if (!busy_stream || ticket->stream != busy_stream) {
+            polls[i].finished = !is_running(ticket);
+            if (quick && !polls[i].finished) {
+                busy_stream = ticket->stream;
+            }
+        }
+    }
+    PyEval_RestoreThread(thread);
+}
+
+static void sweep(bool may_stall)
+{
+    Poll *polls = listed ? PyMem_Malloc(listed * sizeof *polls) : NULL;
+    if (!polls) {
+        return;
+    }
+    size_t count = 0;
+    for (Ticket *ticket = oldest; ticket; ticket = ticket->newer) {
+        polls[count++] = (Poll){(Ticket *)Py_NewRef((PyObject *)ticket), false};
+    }
+    poll_all(polls, count, !may_stall);
+    for (size_t i = 0; i < count; i++) {
+        if (polls[i].finished) {
+            unlist(polls[i].ticket, may_stall);
+        }
+        Py_DECREF(polls[i].ticket);
+    }
+    PyMem_Free(polls);
+    sweep_at = 2 * listed + FEWEST_TO_SWEEP;
+}
+
+void tickets_sweep(void)
+{
+    sweep(true);
+    if (PyList_Size(leftovers) > 0) {
+        PyList_SetSlice(leftovers, 0, PY_SSIZE_T_MAX, NULL);
+    }
+}
+
+void tickets_sweep_lightly(void)
+{
+    if (listed >= sweep_at) {
+        sweep(false);
+    }
+}
+
+bool tickets_init(void)
+{
+    leftovers = PyList_New(0);
+    return leftovers != NULL;
+}
+
+uint64_t tickets_issued(void)
+{
+    return issued;
+}
+
+bool tickets_pending_before(const Context *context, uint64_t serial)
+{
+    for (Ticket *ticket = oldest; ticket && ticket->serial < serial; ticket = ticket->newer) {
+        if (ticket->cargo.context == context) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void ticket_dealloc(Ticket *ticket)
+{
+    if (ticket->handle && ticket->forks == fork_count) {
+        kvf_ticket_release(ticket->handle);
+    }
+    free_object((PyObject *)ticket);
+}
+
+static bool check_not_inherited(const Ticket *ticket)
+{
+    if (ticket->forks != fork_count) {
+        return fail(KVF_ERROR_FORKED, "the ticket was made before a fork");
+    }
+    return true;
+}
+
+static bool query(Ticket *ticket, kvf_ticket_info *info)
+{
+    *info = (kvf_ticket_info){.size = sizeof *info};
+    if (!check_not_inherited(ticket)) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    kvf_status status = kvf_ticket_query(ticket->handle, info);
+    PyEval_RestoreThread(thread);
+    if (status == KVF_OK && info->status != KVF_PENDING) {
+        unlist(ticket, false);
+    }
+    return succeeded(status);
+}
+
+static PyObject *failed_positions(const kvf_ticket_info *info)
+{
+    PyObject *list = PyList_New((Py_ssize_t)info->failed_count);
+    for (uint64_t i = 0; list && i < info->failed_count; i++) {
+        PyObject *position = PyLong_FromUnsignedLongLong(info->failed[i]);
+        if (!position || PyList_SetItem(list, (Py_ssize_t)i, position) != 0) {
+            Py_CLEAR(list);
+        }
+    }
+    return list;
+}
+
+static PyObject *raise_failure(Ticket *ticket, kvf_status status)
+{
+    kvf_ticket_info info;
+    PyObject *failed = query(ticket, &info) ? failed_positions(&info) : NULL;
+    if (failed) {
+        fail_with(status, info.message, info.os_error, failed);
+        Py_DECREF(failed);
+    }
+    return NULL;
+}
+
+static PyObject *ticket_wait(Ticket *ticket, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"timeout", NULL};
+    PyObject *timeout = Py_None;
+    int64_t deadline;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|O:wait", names, &timeout) ||
+        !parse_deadline(timeout, &deadline) || !check_not_inherited(ticket)) {
+        return NULL;
+    }
+    kvf_status status;
+    do {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = kvf_ticket_wait(ticket->handle, next_slice(deadline));
+        PyEval_RestoreThread(thread);
+    } while (status == KVF_PENDING && keep_waiting(deadline, timeout));
+    if (status == KVF_PENDING) {
+        return NULL;
+    }
+    unlist(ticket, false);
+    sweep(false);
+    return status == KVF_OK ? none_if(log_deliver()) : raise_failure(ticket, status);
+}
+
+typedef enum Field { DONE, FAILED, ROUTE, REASON, IO, BYTES } Field;
+
+static PyObject *ticket_field(Ticket *ticket, void *field)
+{
+    kvf_ticket_info info;
+    if (!query(ticket, &info)) {
+        return NULL;
+    }
+    switch ((Field)(uintptr_t)field) {
+    case DONE:
+        return PyBool_FromLong(info.status != KVF_PENDING);
+    case FAILED:
+        return failed_positions(&info);
+    case ROUTE:
+        return Py_BuildValue("z", info.route == KVF_ROUTE_AUTO ? NULL : kvf_route_name(info.route));
+    case REASON:
+        return PyUnicode_DecodeFSDefault(info.reason);
+    case IO:
+        return Py_BuildValue("z", info.io == KVF_IO_AUTO ? NULL : kvf_io_name(info.io));
+    default:
+        return PyLong_FromUnsignedLongLong(info.bytes);
+    }
+}
+
+static PyMethodDef methods[] = {
+    {"wait", METHOD(ticket_wait), METH_VARARGS | METH_KEYWORDS,
+     "wait($self, timeout=None)\n--\n\n"
+     "Wait until nothing of the copy can still write, and raise its error if it has one."},
+    {0},
+};
+
+#define FIELD(name, field, text)                                                                   \
+    {                                                                                              \
+        name, (getter)ticket_field, NULL, text, (void *)(field)                                    \
+    }
+
+static PyGetSetDef properties[] = {
+    FIELD("done", DONE, "Whether the copy is over. Only wait() says whether it succeeded."),
+    FIELD("failed", FAILED, "The positions in the id or span lists that failed, once it is over."),
+    FIELD("route", ROUTE, "The route taken; None for an empty request."),
+    FIELD("reason", REASON, "Why that route."),
+    FIELD("io", IO, "The file back end; None if no file took part."),
+    FIELD("bytes", BYTES, "The size of the request."),
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "A copy that was enqueued. Dropping the ticket leaves the copy running."},
+    {Py_tp_dealloc, ticket_dealloc},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {0},
+};
+
+PyType_Spec ticket_spec = {"kvferry.Ticket", sizeof(Ticket), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

@@ -1,0 +1,51 @@
+"""Move the KV cache of a language model between device memory, host memory and files."""
+
+from kvferry import _native
+from kvferry._context import Context
+from kvferry._errors import (
+    CaptureError,
+    DeviceLostError,
+    DriverError,
+    Error,
+    FileError,
+    ForkedError,
+    InvalidError,
+    NoMemoryError,
+    RangeError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from kvferry._native import Ticket
+from kvferry._pool import Pool, View
+from kvferry._streams import NO_STREAM
+from kvferry._types import AddressInfo, ContextInfo, DeviceInfo, PathInfo, Plane, PoolInfo, Spans
+
+__version__: str = _native.version
+
+__all__ = [
+    "NO_STREAM",
+    "AddressInfo",
+    "CaptureError",
+    "Context",
+    "ContextInfo",
+    "DeviceInfo",
+    "DeviceLostError",
+    "DriverError",
+    "Error",
+    "FileError",
+    "ForkedError",
+    "InvalidError",
+    "NoMemoryError",
+    "PathInfo",
+    "Plane",
+    "Pool",
+    "PoolInfo",
+    "RangeError",
+    "Spans",
+    "Ticket",
+    "UnavailableError",
+    "View",
+    "WaitTimeoutError",
+]
+
+_native.connect_hooks()

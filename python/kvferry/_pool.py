@@ -1,0 +1,126 @@
+"""Pools, and views of the memory that they own."""
+
+import functools
+from typing import Any, TypeVar
+
+from kvferry import _native
+from kvferry._arrays import DLPACK_CPU, DLPACK_CUDA
+from kvferry._errors import InvalidError, unsigned
+from kvferry._types import C_PLANE, PLACES, Place, Plane, PoolInfo, none_if_negative
+
+_Pool = TypeVar("_Pool", bound="Pool")
+
+
+class View:
+    """Bytes of a pool, shaped [items, bytes], for numpy.asarray or torch.from_dlpack.
+
+    The memory stays until the view and every array made from it are gone, whatever is closed.
+    """
+
+    def __init__(
+        self, lease: object, address: int, shape: tuple[int, int], stride: int, device: int | None
+    ) -> None:
+        self._lease = lease
+        self._address = address
+        self._shape = shape
+        self._stride = stride
+        self._device = device
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self._device is not None:
+            raise AttributeError("the view is of device memory")
+        return {
+            "version": 3,
+            "data": (self._address, False),
+            "shape": self._shape,
+            "strides": (self._stride, 1),
+            "typestr": "|u1",
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DLPACK_CPU, 0) if self._device is None else (DLPACK_CUDA, self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        device = self.__dlpack_device__()
+        if copy or dl_device not in (None, device):
+            raise BufferError("a view is exported only in place")
+        versioned = max_version is not None and max_version[0] >= 1
+        return _native.dlpack_export(
+            self._lease, self._address, *self._shape, self._stride, *device, versioned
+        )
+
+
+class Pool(_native.Pool):
+    """Items in one place, each with a part in every plane. A Context makes pools."""
+
+    _owns_memory = False
+
+    def info(self) -> PoolInfo:
+        """The pool as it is now; `pinned_items` and `growing` change while it grows."""
+        place, device, items, planes, node, item_bytes, pinned, growing, direct = self._info()
+        return PoolInfo(
+            PLACES[place],
+            none_if_negative(device),
+            items,
+            tuple(Plane(*fields) for fields in C_PLANE.iter_unpack(planes)),
+            none_if_negative(node),
+            item_bytes,
+            pinned,
+            bool(growing),
+            bool(direct),
+        )
+
+    @functools.cached_property
+    def _layout(self) -> PoolInfo:
+        return self.info()
+
+    @property
+    def place(self) -> Place:
+        return self._layout.place
+
+    @property
+    def items(self) -> int:
+        return self._layout.items
+
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        return self._layout.planes
+
+    @property
+    def item_bytes(self) -> int:
+        """Over all planes."""
+        return self._layout.item_bytes
+
+    def view(self, plane: int | None = None) -> View:
+        """The memory of a host_pool or device_pool: whole items, or their part in one plane."""
+        if not self._owns_memory:
+            raise InvalidError("only a host_pool or a device_pool has views")
+        index = 0 if plane is None else unsigned("plane", plane)
+        if index >= len(self.planes):
+            raise InvalidError(f"plane is {index}, but the pool has {len(self.planes)} planes")
+        start = self.planes[index]
+        shape = (self.items, self.item_bytes if plane is None else start.item_bytes)
+        device = self._layout.device if self.place == "device" else None
+        return View(self._lease(), start.base, shape, self.item_bytes, device)
+
+    def __enter__(self: _Pool) -> _Pool:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return "<kvferry.Pool, closed>"
+        return (
+            f"<kvferry.Pool, {self.place}: {self.items} items of {self.item_bytes} bytes "
+            f"in {len(self.planes)} planes>"
+        )

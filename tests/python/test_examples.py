@@ -1,0 +1,69 @@
+"""The Python example, the submit benchmark and the snippets of the manual."""
+
+import json
+import re
+import runpy
+
+import pytest
+import torch
+
+from support import ROOT, run_python
+
+EXAMPLE = ROOT / "examples" / "offload_prompt.py"
+
+
+def check_example(output, device):
+    assert f"tokens on the {device}" in output
+    assert re.search(r"wiped: .* logits differ", output)
+    assert re.search(r"restored from host memory: .* logits identical", output)
+    assert re.search(r"restored from disk in a new process: .* logits identical", output)
+
+
+@pytest.mark.real_model
+def test_the_example_with_the_real_model():
+    output = run_python(EXAMPLE, "--tokens", 1024, timeout=900).stdout
+    check_example(output, "cuda" if torch.cuda.is_available() else "cpu")
+
+
+def save_random_llama(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    config = LlamaConfig(
+        vocab_size=len(alphabet),
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=4096,
+    )
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_example_with_a_small_llama_of_random_weights(tmp_path, capfd, device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the example takes the GPU where there is one")
+    save_random_llama(tmp_path)
+    assert runpy.run_path(str(EXAMPLE))["main"](["--model", str(tmp_path)]) == 0
+    check_example(capfd.readouterr().out, device)
+
+
+def test_the_submit_benchmark_runs():
+    result = run_python(ROOT / "bench" / "python_submit.py", "--rounds", 1, "--json")
+    times = json.loads(result.stdout)["microseconds"]
+    assert len(times) == 4
+    assert all(time > 0 for time in times.values())
+
+
+def test_the_snippets_of_the_manual_run(tmp_path, monkeypatch):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    assert snippets
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(snippets), {})
