@@ -17,9 +17,11 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Record records[CAPACITY];
 static size_t first, count, dropped;
 static atomic_bool waiting;
+static atomic_size_t failures;
 
 void log_record(void *Py_UNUSED(user), kvf_log_level level, const char *message)
 {
+    failures += level == KVF_LOG_ERROR;
     pthread_mutex_lock(&lock);
     if (count == CAPACITY) {
         dropped++;
@@ -61,6 +63,11 @@ bool log_deliver(void)
         Py_DECREF(result);
     }
     return true;
+}
+
+PyObject *log_failures(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromSize_t(failures);
 }
 
 /* The parent delivers its own messages, and one of its threads may have held the lock. */

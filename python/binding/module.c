@@ -117,6 +117,7 @@ static PyObject *connect_hooks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 
 static PyMethodDef functions[] = {
     {"connect_hooks", connect_hooks, METH_NOARGS, NULL},
+    {"failures", log_failures, METH_NOARGS, NULL},
     {"learn_torch", learn_torch, METH_VARARGS, NULL},
     {"learn_numpy", learn_numpy, METH_O, NULL},
     {"dlpack_read", dlpack_read, METH_O, NULL},
