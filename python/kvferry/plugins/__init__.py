@@ -1,0 +1,1 @@
+"""What the engines' own plug-in loaders load. Each does nothing until the user selects it."""
