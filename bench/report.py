@@ -100,7 +100,7 @@ def columns(rows: Sequence[Record]) -> Iterator[Column]:
     yield "case", field("case", str)
     yield "piece", field("piece_bytes", size)
     yield "host run", field("host_run_bytes", size)
-    yield "route", lambda row: row.get("io", row.get("route", ""))
+    yield "route", lambda row: str(row.get("io", row.get("route", "")))
     yield "kvferry", rate
     for key, heading in RATIOS.items():
         yield heading, field(key, figure)

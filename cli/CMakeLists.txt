@@ -7,4 +7,3 @@ add_executable(kvferry_cli $<TARGET_OBJECTS:kvferry_cli_objects>)
 target_link_libraries(kvferry_cli PRIVATE kvferry::kvferry_static Threads::Threads)
 set_target_properties(kvferry_cli PROPERTIES OUTPUT_NAME kvferry
                                              RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-install(TARGETS kvferry_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -16,10 +16,10 @@
 typedef struct Pool Pool;
 
 typedef struct Context {
-    PyObject_HEAD kvf_context
-        *handle;  /* NULL once destroyed, which a view can put off past close() */
-    Pool *pools;  /* the open ones, not owned */
-    size_t calls; /* library calls that are running without the interpreter lock */
+    PyObject base;
+    kvf_context *handle; /* NULL once destroyed, which a view can put off past close() */
+    Pool *pools;         /* the open ones, not owned */
+    size_t calls;        /* library calls that are running without the interpreter lock */
     size_t in_flight;
     unsigned forks; /* fork_count when it was made */
     bool has_accelerator;
@@ -28,7 +28,8 @@ typedef struct Context {
 } Context;
 
 struct Pool {
-    PyObject_HEAD Context *context;
+    PyObject base;
+    Context *context;
     Pool *next, **link;
     kvf_pool handle; /* 0 once released */
     PyObject *owner; /* of borrowed memory */

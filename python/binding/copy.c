@@ -67,6 +67,7 @@ static Parameter find_parameter(PyObject *name)
     return p;
 }
 
+/* A parameter that is left out is None. */
 static bool bind(const Signature *signature, PyObject *const *args, Py_ssize_t count,
                  PyObject *names, PyObject **values)
 {
@@ -75,21 +76,27 @@ static bool bind(const Signature *signature, PyObject *const *args, Py_ssize_t c
              signature->required, count);
         return false;
     }
+    for (Parameter p = 0; p < PARAMETER_COUNT; p++) {
+        values[p] = Py_None;
+    }
+    unsigned taken = signature->foreign | 1u << PARAMETER_COUNT;
     for (Py_ssize_t i = 0; i < count; i++) {
         values[signature->positional[i]] = args[i];
+        taken |= 1u << signature->positional[i];
     }
     for (Py_ssize_t i = 0, named = names ? PyTuple_Size(names) : 0; i < named; i++) {
         PyObject *name = PyTuple_GetItem(names, i);
         Parameter p = find_parameter(name);
-        if (p == PARAMETER_COUNT || signature->foreign >> p & 1 || values[p]) {
+        if (taken >> p & 1) {
             fail(KVF_ERROR_INVALID, "%s() got an unknown or repeated argument %R", signature->name,
                  name);
             return false;
         }
         values[p] = args[count + i];
+        taken |= 1u << p;
     }
     for (Py_ssize_t i = count; i < signature->required; i++) {
-        if (!values[signature->positional[i]]) {
+        if (!(taken >> signature->positional[i] & 1)) {
             fail(KVF_ERROR_INVALID, "%s() needs the argument '%s'", signature->name,
                  parameter_texts[signature->positional[i]]);
             return false;
@@ -100,7 +107,7 @@ static bool bind(const Signature *signature, PyObject *const *args, Py_ssize_t c
 
 static bool is_given(const PyObject *value)
 {
-    return value && value != Py_None;
+    return value != Py_None;
 }
 
 /* -1 unless `value` is an integer that fits; an exception may then be pending. */
@@ -295,7 +302,7 @@ static PyObject *submit_items(Cargo *cargo, PyObject *const *values, const Integ
 
 PyObject *context_copy(Context *context, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    PyObject *values[PARAMETER_COUNT] = {0};
+    PyObject *values[PARAMETER_COUNT];
     if (!bind(&copy_signature, args, count, names, values) || !context_check_open(context)) {
         return NULL;
     }
@@ -420,7 +427,7 @@ static PyObject *submit_spans(Context *context, PyObject *const *values, const S
 PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t count,
                              PyObject *names)
 {
-    PyObject *values[PARAMETER_COUNT] = {0};
+    PyObject *values[PARAMETER_COUNT];
     if (!bind(&spans_signature, args, count, names, values) || !context_check_open(context)) {
         return NULL;
     }

@@ -5,7 +5,8 @@
 enum { FEWEST_TO_SWEEP = 32 };
 
 typedef struct Ticket {
-    PyObject_HEAD kvf_ticket *handle;
+    PyObject base;
+    kvf_ticket *handle;
     struct Ticket *older, *newer;
     Cargo cargo; /* its context is NULL once the ticket has left the list */
     void *stream;

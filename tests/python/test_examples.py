@@ -26,6 +26,7 @@ def test_the_example_with_the_real_model():
 
 
 def save_random_llama(folder):
+    """With the cache of SmolLM2-135M, for machines that cannot download it."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -35,11 +36,11 @@ def save_random_llama(folder):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     config = LlamaConfig(
         vocab_size=len(alphabet),
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=2,
+        hidden_size=192,
+        intermediate_size=64,
+        num_hidden_layers=30,
+        num_attention_heads=3,
+        num_key_value_heads=3,
         max_position_embeddings=4096,
     )
     torch.manual_seed(0)
@@ -51,7 +52,8 @@ def test_the_example_with_a_small_llama_of_random_weights(tmp_path, capfd, devic
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the example takes the GPU where there is one")
     save_random_llama(tmp_path)
-    assert runpy.run_path(str(EXAMPLE))["main"](["--model", str(tmp_path)]) == 0
+    arguments = ["--model", str(tmp_path), "--tokens", "2048" if device == "cuda" else "256"]
+    assert runpy.run_path(str(EXAMPLE))["main"](arguments) == 0
     check_example(capfd.readouterr().out, device)
 
 
