@@ -1,6 +1,7 @@
 # make        build/kvferry, the libraries, and the Python package in build/python
 # make run    the benchmark, on this machine (ARGS="..." passes flags)
 # make test   every test; its parts are the test-* targets below
+# make test-engines  the plug-ins, in the engines' released packages (downloads 1 GB once)
 # make lint   clang-format, clang-tidy, ruff and mypy
 # make wheel  a wheel in dist/
 # Each installs what it lacks with scripts/setup.
@@ -20,7 +21,7 @@ ctest = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error
 
 .NOTPARALLEL:
 .PHONY: all run install wheel clean lint lint-c lint-python with-tests test test-c test-release \
-	test-asan test-tsan test-no-kernels test-install test-python
+	test-asan test-tsan test-no-kernels test-install test-python site test-engines
 
 all:
 	scripts/setup build
@@ -65,12 +66,18 @@ test-install: with-tests
 	tests/install/run build
 
 # The tests run on the wheel, as a user would get it.
-test-python: with-tests wheel
-	scripts/setup test-python
+site: with-tests wheel
 	rm -rf build/site
 	$(PYTHON) -m pip install -q --no-index --find-links dist --target build/site kvferry
 	build/site/bin/kvferry info
+
+test-python: site
+	scripts/setup test-python
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest $(ARGS)
+
+test-engines: site
+	scripts/setup test-engines
+	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest tests/engines $(ARGS)
 
 lint: lint-c lint-python
 
