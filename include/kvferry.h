@@ -291,8 +291,8 @@ enum {
 typedef struct kvf_copy_options {
     size_t size;
     /* The copy starts after the stream's earlier work, and later work sees it finished. A copy with
-     * no stream starts after the earlier copies that write what it uses or read what it writes;
-     * wait on its ticket before a stream uses the same bytes. */
+     * no stream starts after the earlier copies that write what it uses or read what it writes,
+     * through the same pool or as spans; wait on its ticket before a stream uses the same bytes. */
     void *stream;
     kvf_route route;
     kvf_io io;

@@ -144,7 +144,7 @@ static void init_state(kvf_context *context)
     kvf_workers_init(&context->workers[KVF_COPYING], "kvf-copy", context->settings.cpu_threads);
     kvf_workers_init(&context->workers[KVF_READING], "kvf-read", MAX_READ_THREADS);
     kvf_workers_init(&context->workers[KVF_WRITING], "kvf-write", MAX_WRITE_THREADS);
-    kvf_watcher_init(&context->watcher, context);
+    kvf_watcher_init(&context->watcher);
     kvf_io_init(&context->io);
 }
 

@@ -1,12 +1,13 @@
-/* The context's state. Lock order: context, watcher, one job's host work, workers, one job's
- * failures. No thread holds any of them across a driver call, because releasers need them. */
+/* The context's state. Lock order: context, one job's host work, then the watcher, the workers or
+ * one job's failures. No thread holds any of them across a driver call, because releasers need
+ * them. */
 #ifndef KVF_CORE_CONTEXT_H
 #define KVF_CORE_CONTEXT_H
 
 #include "accel/accel.h"
 #include "core/counters.h"
 #include "core/error.h"
-#include "core/watcher.h"
+#include "host/watcher.h"
 #include "host/workers.h"
 #include "io/io.h"
 
@@ -29,7 +30,7 @@ struct kvf_context {
     _Atomic uint64_t unpinnings; /* when it moves, pools forget what they saw pinned */
 
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* a job's host work ended, or a job retired */
+    pthread_cond_t changed; /* a job's host work ended, or a pool lost its last user */
     kvf_pool_state **pools; /* by ascending handle */
     size_t pool_count;
     kvf_pool first_handle, next_handle;
@@ -37,6 +38,9 @@ struct kvf_context {
     uint64_t next_sequence;
     uint16_t free_slots[KVF_MAX_IN_FLIGHT];
     uint32_t free_slot_count;
+    uint32_t awaiting_streams; /* copies with no stream that wait for a copy on one */
+    bool polling_streams;
+    kvf_watch stream_watch;
     kvf_status sticky_status;
     char sticky_message[KVF_MESSAGE_BYTES];
 

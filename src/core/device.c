@@ -36,8 +36,12 @@ static kvf_status acquire_resources(kvf_device *device)
     KVF_TRY(accel->ops->allocate(accel, counter_bytes, &device->block_counters));
     KVF_TRY(accel->ops->stream_create(accel, &device->detour_stream));
     KVF_TRY(accel->ops->event_create(accel, &device->detour_event));
-    kvf_pieces zeros = {&device->block_counters, &device->records.range.start, &counter_bytes, 1,
-                        KVF_DEVICE,              KVF_HOST};
+    kvf_pieces zeros = {&device->block_counters,
+                        &device->records.range.start,
+                        &counter_bytes,
+                        1,
+                        KVF_DEVICE,
+                        KVF_HOST};
     KVF_TRY(accel->ops->copy(accel, &zeros, 0, device->detour_stream));
     return accel->ops->stream_synchronize(accel, device->detour_stream);
 }

@@ -73,6 +73,9 @@ void kvf_lanes_close(kvf_device *device, kvf_lanes *lanes)
         if (lane->kernel_stream != NULL) {
             accel->ops->stream_destroy(accel, lane->kernel_stream);
         }
+        if (lane->known_to_cufile) {
+            device->context->io.cufile.cuFileBufDeregister(kvf_pointer(lane->ring));
+        }
         if (lanes->place == KVF_DEVICE && lane->ready) {
             accel->ops->release(accel, lane->ring);
         }

@@ -21,6 +21,7 @@ typedef struct kvf_lane {
 
     /* A device lane runs its kernels beside the caller's stream, which carries the DMA. */
     void *kernel_stream;
+    bool offered_to_cufile, known_to_cufile;
     void *filled[KVF_MAX_SLOTS], *emptied[KVF_MAX_SLOTS];
 } kvf_lane;
 
@@ -36,8 +37,8 @@ typedef struct kvf_lanes {
 void kvf_lanes_init(kvf_lanes *lanes, kvf_place place, uint64_t staging_bytes);
 void kvf_lanes_close(kvf_device *device, kvf_lanes *lanes);
 
-/* Finds the stream's lane or a free one, whose memory is allocated on first use. With none, it joins
- * another stream's if `may_share`, and else returns KVF_PENDING. */
+/* Finds the stream's lane or a free one, whose memory is allocated on first use. With none, it
+ * joins another stream's if `may_share`, and else returns KVF_PENDING. */
 kvf_status kvf_lanes_take(kvf_device *device, kvf_lanes *lanes, void *stream, bool may_share,
                           kvf_lane **lane);
 

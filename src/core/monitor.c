@@ -25,11 +25,13 @@ static void *monitor(void *state)
         kvf_condition_wait(&context->monitor_wake, &context->lock, kvf_deadline(TICK));
         kvf_jobs_reap_locked(context);
         const kvf_job *oldest = TAILQ_FIRST(&context->jobs);
-        if (oldest != NULL && oldest->sequence < submitted) {
-            pthread_mutex_unlock(&context->lock);
+        bool slow = oldest != NULL && oldest->sequence < submitted;
+        pthread_mutex_unlock(&context->lock);
+        if (slow) {
             check_devices(context);
-            pthread_mutex_lock(&context->lock);
         }
+        kvf_files_close_discarded(&context->io);
+        pthread_mutex_lock(&context->lock);
     }
     pthread_mutex_unlock(&context->lock);
     return NULL;

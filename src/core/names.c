@@ -13,8 +13,8 @@ const char *kvf_version(void)
 const char *kvf_status_name(kvf_status status)
 {
     static const char *const names[] = {
-        "ok",           "pending",     "invalid argument", "out of range",  "out of memory",
-        "unavailable",  "driver error", "device lost",     "I/O error",     "graph capture",
+        "ok",          "pending",      "invalid argument", "out of range", "out of memory",
+        "unavailable", "driver error", "device lost",      "I/O error",    "graph capture",
         "forked"};
     return NAME_OF(names, status);
 }

@@ -11,7 +11,7 @@ struct kvf_pool_state {
     kvf_pool handle;
     kvf_place place;
     uint32_t flags;
-    int device; /* -1: none */
+    int device;        /* -1: none */
     kvf_plane *planes; /* as the caller sees them */
     kvf_layout layout;
     uint32_t users; /* calls and copies; under the context's lock */

@@ -37,8 +37,24 @@ static cuda_device *device_of(kvf_accel *accel, int device)
 /* The errors that cuda.h says leave the process unable to use the context. */
 static bool is_fatal(int error)
 {
-    static const int fatal[] = {KVF_CU_DEINITIALIZED, 46, 214, 220, 226, 700, 702, 709, 710, 714,
-                                715, 716, 717, 718, 719, 721, 810, 911};
+    static const int fatal[] = {KVF_CU_DEINITIALIZED,
+                                46,
+                                214,
+                                220,
+                                226,
+                                700,
+                                702,
+                                709,
+                                710,
+                                714,
+                                715,
+                                716,
+                                717,
+                                718,
+                                719,
+                                721,
+                                810,
+                                911};
     for (size_t i = 0; i < KVF_LENGTH(fatal); i++) {
         if (error == fatal[i]) {
             return true;
@@ -122,7 +138,7 @@ static kvf_status attach(kvf_accel *accel, int ordinal, const char **no_kernels)
                      "the kernels do not load on device %d: %.100s", ordinal, kvf_last_error());
         }
     }
-    *no_kernels = device->copy_many != NULL  ? NULL
+    *no_kernels = device->copy_many != NULL   ? NULL
                   : accel->no_kernels != NULL ? accel->no_kernels
                                               : device->no_kernels;
     return KVF_OK;

@@ -1,0 +1,141 @@
+#include "core/plan.h"
+
+#include "core/error.h"
+
+/* A copy engine loses about half a microsecond on each piece, and a kernel 8% of the link. */
+#define LONG_PIECE_BYTES (384 * KVF_KIB)
+/* Within a device the same half microsecond is worth far more bytes. */
+#define LONG_DEVICE_PIECE_BYTES (32 * KVF_MIB)
+/* Beside a drive or the CPU, the copy engine only has to keep up, and it spares the model. */
+#define LONG_RELAYED_PIECE_BYTES (128 * KVF_KIB)
+/* Below this, the ring's extra launch and events cost more than the copy engine gains. */
+#define MIN_STAGED_BYTES (16 * KVF_MIB)
+
+static bool has(const kvf_facts *facts, kvf_place place)
+{
+    return facts->dst == place || facts->src == place;
+}
+
+static bool are_long(const kvf_facts *facts, uint64_t pieces, uint64_t long_bytes)
+{
+    return pieces != 0 && (pieces == 1 || facts->bytes / pieces >= long_bytes);
+}
+
+static const char *device_route_declines(const kvf_facts *facts, kvf_route route)
+{
+    if (has(facts, KVF_FILE) || !has(facts, KVF_DEVICE)) {
+        return has(facts, KVF_FILE) ? "one side is a file" : "neither side is on a device";
+    }
+    if (facts->pageable) {
+        return "the host memory is not pinned";
+    }
+    if (route == KVF_ROUTE_DMA) {
+        return facts->device_ids                       ? "only a kernel can read ids on the device"
+               : facts->far_table || facts->near_table ? "only a kernel can read a base table"
+                                                       : NULL;
+    }
+    if (facts->no_kernels != NULL || facts->two_devices) {
+        return facts->two_devices ? "the sides are on two devices" : facts->no_kernels;
+    }
+    if (route == KVF_ROUTE_KERNEL) {
+        return facts->mixed_alias ? "the host registrations are mapped apart on the device" : NULL;
+    }
+    /* A DMA of the ring could not leave out the item of a bad id. */
+    return !has(facts, KVF_HOST)    ? "neither side is on the host"
+           : facts->far_pieces == 0 ? "the ids or bases of the host side are on the device"
+           : facts->device_ids && facts->dst == KVF_HOST
+               ? "a store through the ring needs all ids on the host"
+               : NULL;
+}
+
+static const char *host_route_declines(const kvf_facts *facts, kvf_route route)
+{
+    if (has(facts, KVF_FILE) != (route == KVF_ROUTE_FILE)) {
+        return has(facts, KVF_FILE) ? "one side is a file" : "neither side is a file";
+    }
+    if (facts->dst == KVF_DEVICE && facts->src == KVF_DEVICE) {
+        return "both sides are on a device";
+    }
+    if (facts->far_table || (facts->near_table && !has(facts, KVF_DEVICE))) {
+        return "only a kernel can read the base table of a host pool";
+    }
+    return has(facts, KVF_DEVICE) && (facts->device_ids || facts->near_table) ? facts->no_kernels
+                                                                              : NULL;
+}
+
+const char *kvf_route_declines(const kvf_facts *facts, kvf_route route)
+{
+    return route == KVF_ROUTE_CPU || route == KVF_ROUTE_FILE ? host_route_declines(facts, route)
+                                                             : device_route_declines(facts, route);
+}
+
+static kvf_plan best_for_device(const kvf_facts *facts)
+{
+    bool within_device = !has(facts, KVF_HOST);
+    bool dma = kvf_route_declines(facts, KVF_ROUTE_DMA) == NULL;
+    bool kernel = kvf_route_declines(facts, KVF_ROUTE_KERNEL) == NULL;
+    bool staged = kvf_route_declines(facts, KVF_ROUTE_STAGED) == NULL && !facts->ring_busy;
+    if (dma && are_long(facts, facts->pieces,
+                        within_device ? LONG_DEVICE_PIECE_BYTES : LONG_PIECE_BYTES)) {
+        return (kvf_plan){KVF_ROUTE_DMA, .reason = "long runs on both sides"};
+    }
+    if (staged && are_long(facts, facts->far_pieces, LONG_PIECE_BYTES) &&
+        (facts->bytes >= MIN_STAGED_BYTES || !kernel)) {
+        return (kvf_plan){KVF_ROUTE_STAGED, .reason = "long host runs, scattered on the device"};
+    }
+    if (!kernel && dma) {
+        return (kvf_plan){KVF_ROUTE_DMA, .reason = "no kernel can serve this copy"};
+    }
+    if (!kernel && !within_device && kvf_route_declines(facts, KVF_ROUTE_CPU) == NULL) {
+        return (kvf_plan){KVF_ROUTE_CPU, .reason = "a kernel cannot reach this host memory"};
+    }
+    return (kvf_plan){KVF_ROUTE_KERNEL,
+                      .reason = within_device        ? "device to device"
+                                : facts->pieces == 0 ? "ids or bases on the device"
+                                : are_long(facts, facts->far_pieces, LONG_PIECE_BYTES)
+                                    ? "a short copy, or no free ring"
+                                    : "small pieces on the host"};
+}
+
+static kvf_plan best(const kvf_facts *facts)
+{
+    if (has(facts, KVF_FILE)) {
+        return (kvf_plan){KVF_ROUTE_FILE, .reason = "one side is a file"};
+    }
+    if (!has(facts, KVF_DEVICE)) {
+        return (kvf_plan){KVF_ROUTE_CPU, .reason = "host to host"};
+    }
+    if (facts->pageable) {
+        return (kvf_plan){KVF_ROUTE_CPU, .reason = "the host memory is not pinned"};
+    }
+    return best_for_device(facts);
+}
+
+static bool launches_kernels(const kvf_facts *facts, kvf_route route)
+{
+    if (route != KVF_ROUTE_CPU && route != KVF_ROUTE_FILE) {
+        return route != KVF_ROUTE_DMA;
+    }
+    return has(facts, KVF_DEVICE) && facts->no_kernels == NULL &&
+           (facts->device_ids || !are_long(facts, facts->near_pieces, LONG_RELAYED_PIECE_BYTES));
+}
+
+kvf_status kvf_plan_copy(const kvf_facts *facts, kvf_plan *plan)
+{
+    bool forced = facts->forced != KVF_ROUTE_AUTO;
+    kvf_plan chosen =
+        forced ? (kvf_plan){facts->forced, .reason = "the caller forced it"} : best(facts);
+    const char *declined = kvf_route_declines(facts, chosen.route);
+    if (declined != NULL && forced) {
+        return kvf_fail(KVF_ERROR_UNAVAILABLE, "the %s route declines this copy: %s",
+                        kvf_route_name(chosen.route), declined);
+    }
+    if (declined != NULL) {
+        bool needs_kernel = facts->device_ids || facts->far_table || facts->near_table;
+        return kvf_fail(KVF_ERROR_UNAVAILABLE, "no route serves this copy%s: %s",
+                        needs_kernel ? ", whose ids or bases are on the device" : "", declined);
+    }
+    chosen.kernels = launches_kernels(facts, chosen.route);
+    *plan = chosen;
+    return KVF_OK;
+}

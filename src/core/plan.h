@@ -1,0 +1,36 @@
+/* The planner: a pure function from facts about a request to its route. */
+#ifndef KVF_CORE_PLAN_H
+#define KVF_CORE_PLAN_H
+
+#include "core/util.h"
+#include "kvferry.h"
+
+/* The far side is the slower: a file before the host before a device, and else the destination. */
+typedef struct kvf_facts {
+    kvf_route forced;
+    kvf_place dst, src;
+    uint64_t bytes;
+    /* Contiguous on both sides, on the far one, on the near one; 0 where the host cannot know. */
+    uint64_t pieces, far_pieces, near_pieces;
+    bool device_ids; /* on either side */
+    bool far_table;  /* bases in a table */
+    bool near_table;
+    bool pageable;    /* some of the host side is not pinned */
+    bool mixed_alias; /* a kernel cannot reach all of the host side from one base */
+    bool two_devices;
+    bool ring_busy;         /* other streams hold every ring on the device */
+    const char *no_kernels; /* why, or NULL */
+} kvf_facts;
+
+typedef struct kvf_plan {
+    kvf_route route;
+    bool kernels;       /* whether the route launches any */
+    const char *reason; /* static */
+} kvf_plan;
+
+/* Why the route cannot serve the request, or NULL. */
+const char *kvf_route_declines(const kvf_facts *facts, kvf_route route);
+
+kvf_status kvf_plan_copy(const kvf_facts *facts, kvf_plan *plan);
+
+#endif

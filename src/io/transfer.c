@@ -1,0 +1,229 @@
+/* Blocking I/O that is whole or fails. Results are 0, an errno, or END_OF_FILE. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/context.h"
+
+#define END_OF_FILE (-1)
+#define BUFFER_ALIGNMENT (64 * KVF_KIB)
+#define MAX_FRUITLESS_TRIES 16
+
+kvf_status kvf_io_buffer_reserve(kvf_io_buffer *buffer, uint64_t bytes)
+{
+    if (buffer->bytes < bytes) {
+        free(buffer->start);
+        bytes = kvf_round_up(bytes, BUFFER_ALIGNMENT);
+        buffer->start = aligned_alloc(BUFFER_ALIGNMENT, bytes);
+        buffer->bytes = buffer->start != NULL ? bytes : 0;
+    }
+    return buffer->start != NULL ? KVF_OK : kvf_out_of_memory("an I/O buffer");
+}
+
+bool kvf_io_op_is_plain(const kvf_io_op *op)
+{
+    uint64_t bits = op->offset;
+    for (int i = 0; i < op->vector_count; i++) {
+        bits |= (uintptr_t)op->vectors[i].iov_base | op->vectors[i].iov_len;
+    }
+    return op->file->error == 0 && (op->file->alignment == 0 || bits % op->file->alignment == 0);
+}
+
+static int vectors_after(struct iovec *rest, const kvf_io_op *op, uint64_t done)
+{
+    int count = 0;
+    for (int i = 0; i < op->vector_count; i++) {
+        uint64_t skipped = kvf_min(done, op->vectors[i].iov_len);
+        done -= skipped;
+        rest[count] = (struct iovec){(char *)op->vectors[i].iov_base + skipped,
+                                     op->vectors[i].iov_len - skipped};
+        count += rest[count].iov_len > 0;
+    }
+    return count;
+}
+
+static bool ends_by(const kvf_file *file, uint64_t offset)
+{
+    struct stat status;
+    return fstat(file->fd, &status) == 0 && S_ISREG(status.st_mode) &&
+           (uint64_t)status.st_size <= offset;
+}
+
+/* The kernel cuts a write at the limit, and then refuses a direct one as unaligned. */
+static int write_error(int error, uint64_t end)
+{
+    struct rlimit limit;
+    bool cut = error == EINVAL && getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur;
+    return cut ? EFBIG : error;
+}
+
+/* Moves at least the first `needed` bytes of a plain operation. */
+static int repeat_until(const kvf_io_op *op, uint64_t needed)
+{
+    const kvf_file *file = op->file;
+    struct iovec rest[KVF_IO_VECTORS];
+    uint64_t done = 0;
+    for (int fruitless = 0; fruitless < MAX_FRUITLESS_TRIES;) {
+        int count = vectors_after(rest, op, done);
+        off_t at = (off_t)(op->offset + done);
+        ssize_t moved =
+            op->writes ? pwritev(file->fd, rest, count, at) : preadv(file->fd, rest, count, at);
+        if (moved < 0 && errno == EINTR) {
+            continue;
+        }
+        if (moved < 0) {
+            return op->writes ? write_error(errno, op->offset + op->bytes) : errno;
+        }
+        if (done + (uint64_t)moved >= needed) {
+            return 0;
+        }
+        if (!op->writes && (moved == 0 || ends_by(file, (uint64_t)(at + moved)))) {
+            return END_OF_FILE;
+        }
+        uint64_t kept = kvf_round_down((uint64_t)moved, kvf_max(file->alignment, 1));
+        done += kept;
+        fruitless = kept == 0 ? fruitless + 1 : 0;
+    }
+    return EIO;
+}
+
+static int move_range(const kvf_file *file, bool writes, char *memory, kvf_range range,
+                      uint64_t needed)
+{
+    kvf_io_op op;
+    op.file = file;
+    op.writes = writes;
+    op.offset = range.start;
+    op.bytes = range.end - range.start;
+    op.vector_count = 1;
+    op.vectors[0] = (struct iovec){memory, op.bytes};
+    return repeat_until(&op, needed);
+}
+
+/* A direct write of the whole sector would make the file longer than was asked. */
+static int write_past_last_sector(const kvf_file *file, char *memory, kvf_range range)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file->fd);
+    kvf_file buffered = {.fd = open(path, O_WRONLY | O_CLOEXEC)};
+    if (buffered.fd < 0) {
+        return errno;
+    }
+    int error = move_range(&buffered, true, memory, range, range.end - range.start);
+    return close(buffered.fd) != 0 && error == 0 ? errno : error;
+}
+
+static int patch_sector(kvf_io_state *io, const kvf_file *file, char *memory, kvf_range range,
+                        char *spare)
+{
+    if (range.start == range.end) {
+        return 0;
+    }
+    uint64_t index = range.start / file->alignment;
+    kvf_range sector = {index * file->alignment, (index + 1) * file->alignment};
+    pthread_mutex_t *lock = &io->sector_locks[(file->inode + index) % KVF_SECTOR_LOCKS];
+    pthread_mutex_lock(lock);
+    int error = move_range(file, false, spare, sector, file->alignment);
+    if (error == END_OF_FILE) {
+        error = write_past_last_sector(file, memory, range);
+    } else if (error == 0) {
+        memcpy(spare + (range.start - sector.start), memory, range.end - range.start);
+        error = move_range(file, true, spare, sector, file->alignment);
+    }
+    pthread_mutex_unlock(lock);
+    return error;
+}
+
+static void shuttle(const kvf_io_op *op, char *buffer)
+{
+    for (int i = 0; i < op->vector_count; buffer += op->vectors[i++].iov_len) {
+        char *memory = op->vectors[i].iov_base;
+        memcpy(op->writes ? buffer : memory, op->writes ? memory : buffer, op->vectors[i].iov_len);
+    }
+}
+
+static int move_through(kvf_io_state *io, const kvf_io_op *op, kvf_io_buffer *bounce)
+{
+    const kvf_file *file = op->file;
+    kvf_range wanted = {op->offset, op->offset + op->bytes};
+    kvf_range outer = {kvf_round_down(wanted.start, file->alignment),
+                       kvf_round_up(wanted.end, file->alignment)};
+    if (kvf_io_buffer_reserve(bounce, outer.end - outer.start + file->alignment) != KVF_OK) {
+        return ENOMEM;
+    }
+    char *data = bounce->start + (wanted.start - outer.start);
+    if (!op->writes) {
+        int error = move_range(file, false, bounce->start, outer, wanted.end - outer.start);
+        if (error == 0) {
+            shuttle(op, data);
+        }
+        return error;
+    }
+    shuttle(op, data);
+    kvf_range inner = {kvf_min(kvf_round_up(wanted.start, file->alignment), wanted.end), 0};
+    inner.end = kvf_max(kvf_round_down(wanted.end, file->alignment), inner.start);
+    char *spare = bounce->start + (outer.end - outer.start);
+    int error = patch_sector(io, file, data, (kvf_range){wanted.start, inner.start}, spare);
+    if (error == 0 && inner.start < inner.end) {
+        error = move_range(file, true, data + (inner.start - wanted.start), inner,
+                           inner.end - inner.start);
+    }
+    return error != 0 ? error
+                      : patch_sector(io, file, data + (inner.end - wanted.start),
+                                     (kvf_range){inner.end, wanted.end}, spare);
+}
+
+static const char *name_of(const kvf_file *file, char text[32])
+{
+    snprintf(text, 32, "descriptor %d", file->given_fd);
+    return file->path != NULL ? file->path : text;
+}
+
+kvf_status kvf_io_failure(const kvf_io_op *op, const char *cause)
+{
+    char text[32];
+    return kvf_fail(KVF_ERROR_IO, "cannot %s %" PRIu64 " bytes at offset %" PRIu64 " of %.200s: %s",
+                    op->writes ? "write" : "read", op->bytes, op->offset, name_of(op->file, text),
+                    cause);
+}
+
+kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buffer *bounce,
+                           int *os_error)
+{
+    int error = op->file->error;
+    if (error == 0) {
+        kvf_count(context, KVF_COUNT_FILE_OPERATIONS, 1);
+        /* EFAULT: some drivers map pinned memory in a way that direct I/O cannot use. */
+        error = kvf_io_op_is_plain(op) ? repeat_until(op, op->bytes) : EFAULT;
+        if (error == EFAULT && op->file->alignment != 0) {
+            kvf_fall_back(context, KVF_COUNT_BOUNCE, NULL);
+            error = move_through(&context->io, op, bounce);
+        }
+    }
+    if (error == 0) {
+        return KVF_OK;
+    }
+    *os_error = error == END_OF_FILE ? 0 : error;
+    return kvf_io_failure(op, error == END_OF_FILE        ? "end of file"
+                              : op->file->error == EINVAL ? "it is open with O_APPEND"
+                                                          : kvf_os_error_text(error));
+}
+
+kvf_status kvf_io_sync(const kvf_file *file, int *os_error)
+{
+    while (file->error == 0 && fdatasync(file->fd) != 0) {
+        if (errno != EINTR) {
+            char text[32];
+            *os_error = errno;
+            return kvf_fail(KVF_ERROR_IO, "cannot sync %.200s: %s", name_of(file, text),
+                            kvf_os_error_text(*os_error));
+        }
+    }
+    return KVF_OK;
+}

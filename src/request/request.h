@@ -1,0 +1,88 @@
+/* A copy as the routes see it, whether it came as pools or as spans. A span is an item of a single
+ * plane whose id is its address. */
+#ifndef KVF_REQUEST_REQUEST_H
+#define KVF_REQUEST_REQUEST_H
+
+#include "core/pool.h"
+
+enum { KVF_DST, KVF_SRC, KVF_SIDES };
+
+typedef struct kvf_side {
+    kvf_place place;
+    int device;           /* of device memory or a base table; -1: none */
+    kvf_pool_state *pool; /* NULL: spans */
+    uint32_t first_plane;
+    bool indirect; /* some base is in a table */
+    uint64_t items;
+
+    /* Ids that the host knows, by position. A negative one is left out. */
+    int64_t *ids;
+    uint32_t *runs; /* how many ids from here on count up by one; NULL for spans */
+    uint64_t run_count;
+
+    /* Or ids that only the stream may read. */
+    uint64_t device_ids;
+    uint32_t id_bytes;
+
+    kvf_file *files; /* the pool's, or the request's own for spans */
+    uint32_t file_count;
+} kvf_side;
+
+/* A plane of each side. A bundle is the pairs that lie within one item on the far side. */
+typedef struct kvf_pair {
+    kvf_view views[KVF_SIDES];
+    uint64_t bytes;
+    uint64_t before; /* the bytes of the earlier pairs */
+    uint32_t bundle_first, bundle_end;
+    bool gapless[KVF_SIDES]; /* the bundle's part of an item is one range of bytes */
+} kvf_pair;
+
+typedef struct kvf_request {
+    kvf_side sides[KVF_SIDES];
+    int far; /* the slower side; pairs and positions follow its address order */
+    kvf_pair *pairs;
+    uint32_t pair_count;
+    uint32_t count;       /* positions */
+    uint32_t given_count; /* the caller's */
+    uint32_t *origins;    /* the caller's position for each of ours; NULL: the same */
+    uint64_t *lengths;    /* by position, for spans of unequal size; else NULL */
+    uint64_t run_count;   /* of runs that both sides share */
+    uint64_t bytes;
+    bool skip_negative;
+} kvf_request;
+
+static inline const char *kvf_side_name(int side)
+{
+    return side == KVF_DST ? "dst" : "src";
+}
+
+static inline bool kvf_request_has_device_ids(const kvf_request *request)
+{
+    return request->sides[KVF_DST].device_ids != 0 || request->sides[KVF_SRC].device_ids != 0;
+}
+
+static inline uint32_t kvf_request_origin(const kvf_request *request, uint32_t position)
+{
+    return request->origins != NULL ? request->origins[position] : position;
+}
+
+/* Both fill a zeroed request, which must be released whatever they return. */
+kvf_status kvf_request_from_items(kvf_request *request, kvf_context *context, const kvf_items *dst,
+                                  const kvf_items *src);
+kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, const kvf_spans *dst,
+                                  const kvf_spans *src, const uint64_t *bytes, uint64_t count);
+
+/* Needs the context's lock. */
+void kvf_request_release(kvf_request *request, kvf_context *context);
+
+/* Sets the last error for an id that is outside its pool. */
+kvf_status kvf_request_bad_id(const kvf_request *request, int side, uint32_t position, int64_t id);
+
+/* arrange.c: puts pairs and positions in the far side's address order, and finds the runs. */
+kvf_status kvf_request_arrange(kvf_request *request);
+void kvf_request_find_runs(kvf_request *request);
+
+/* overlap.c: refuses a copy that writes a byte twice, or one that it reads. */
+kvf_status kvf_request_check_overlap(const kvf_request *request);
+
+#endif

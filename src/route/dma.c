@@ -1,0 +1,81 @@
+/* A hop on the copy engines. */
+#include "route/route.h"
+
+/* Far below every vendor's cap, and few enough that the engine starts while the rest is walked. */
+#define BATCH_PIECES 128
+
+typedef struct batch {
+    kvf_feed *feed;
+    void *stream;
+    int ring_side;
+    kvf_range regions[KVF_SIDES]; /* the latest allocation or registration of each side */
+    kvf_pieces pieces;
+    uint64_t dst[BATCH_PIECES], src[BATCH_PIECES];
+    size_t bytes[BATCH_PIECES];
+} batch;
+
+static kvf_status flush(batch *self)
+{
+    kvf_accel *accel = self->feed->device->accel;
+    kvf_context *context = self->feed->job->context;
+    kvf_pieces pieces = self->pieces;
+    self->pieces.count = 0;
+    kvf_count(context, KVF_COUNT_DMA_PIECES, pieces.count);
+    if (pieces.count > KVF_MAX_UNBATCHED) {
+        kvf_status status = accel->no_batch != NULL
+                                ? kvf_fail(KVF_ERROR_UNAVAILABLE, "%s", accel->no_batch)
+                                : accel->ops->copy_batch(accel, &pieces, self->stream);
+        if (status != KVF_ERROR_UNAVAILABLE) {
+            return status;
+        }
+        kvf_fall_back(context, KVF_COUNT_NO_BATCH, kvf_last_error());
+    }
+    for (size_t i = 0; i < pieces.count; i++) {
+        KVF_TRY(accel->ops->copy(accel, &pieces, i, self->stream));
+    }
+    return KVF_OK;
+}
+
+/* A copy that leaves its registration or allocation is refused by the driver. */
+static uint64_t bytes_to_seam(batch *self, int side, uint64_t address)
+{
+    kvf_range *region = &self->regions[side];
+    if (side != self->ring_side && (address < region->start || address >= region->end)) {
+        *region = kvf_probe_locate(self->feed->probe, address).range;
+    }
+    return address >= region->start && address < region->end ? region->end - address : UINT64_MAX;
+}
+
+static kvf_status add_piece(void *state, const kvf_piece *piece)
+{
+    batch *self = state;
+    for (uint64_t done = 0, bytes; done < piece->bytes; done += bytes) {
+        size_t index = self->pieces.count++;
+        self->dst[index] = piece->at[KVF_DST] + done;
+        self->src[index] = piece->at[KVF_SRC] + done;
+        bytes = kvf_min(bytes_to_seam(self, KVF_DST, self->dst[index]),
+                        bytes_to_seam(self, KVF_SRC, self->src[index]));
+        self->bytes[index] = bytes = kvf_min(bytes, piece->bytes - done);
+        if (self->pieces.count == BATCH_PIECES) {
+            KVF_TRY(flush(self));
+        }
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_dma_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream)
+{
+    batch self;
+    self.feed = feed;
+    self.stream = stream;
+    self.ring_side = hop->ring_side;
+    self.regions[KVF_DST] = self.regions[KVF_SRC] = (kvf_range){0, 0};
+    self.pieces = (kvf_pieces){self.dst,
+                               self.src,
+                               self.bytes,
+                               0,
+                               kvf_feed_place(feed, hop, KVF_DST),
+                               kvf_feed_place(feed, hop, KVF_SRC)};
+    KVF_TRY(kvf_walk(hop, add_piece, &self));
+    return flush(&self);
+}

@@ -1,0 +1,33 @@
+/* A task of the file route as operations, which both I/O back ends run. */
+#ifndef KVF_ROUTE_FILE_TASK_H
+#define KVF_ROUTE_FILE_TASK_H
+
+#include "route/route.h"
+
+/* What one worker keeps between tasks. */
+typedef struct kvf_file_worker {
+    kvf_job *job;
+    kvf_io_buffer relay, bounce;
+    int os_error;
+} kvf_file_worker;
+
+typedef kvf_status (*kvf_op_sink)(void *state, const kvf_io_op *op);
+
+/* A task reads its source if that is a file, and then writes its destination if that is. Between
+ * two files its bytes rest in `relay`. This gives the operations on one side, neighbours merged. */
+kvf_status kvf_file_task_walk(const kvf_hop *task, int side, kvf_io_buffer *relay, kvf_op_sink sink,
+                              void *state);
+
+/* Blocks. The signature is that of a kvf_op_sink whose state is the worker. */
+kvf_status kvf_file_worker_transfer(void *worker, const kvf_io_op *op);
+
+/* Does a task that failed again, one position at a time, so that only the bad ones fail. */
+void kvf_file_task_salvage(kvf_file_worker *worker, const kvf_hop *task);
+
+void kvf_file_worker_free(kvf_file_worker *worker);
+
+/* The back ends, as kvf_crew.run. */
+void kvf_file_run_threads(kvf_shift *shift);
+void kvf_file_run_uring(kvf_shift *shift);
+
+#endif

@@ -1,0 +1,159 @@
+/* A hop as kernel launches: one for each group of planes that have the same shape. */
+#include "route/route.h"
+
+#define WARPS_PER_BLOCK (KVF_KERNEL_THREADS / 32)
+#define MAX_TILE_PIECES 32
+#define MIN_TILE_BYTES 512
+#define MAX_TILE_BYTES 8192
+/* Enough loads in flight to fill the link; narrow words need more. The model keeps the rest. */
+#define LINK_BLOCKS 8
+#define NARROW_LINK_BLOCKS 16
+#define DEVICE_BLOCKS_PER_MULTIPROCESSOR 2
+/* How far ahead planes are searched for others of their shape. */
+#define WINDOW_PLANES 1024
+
+typedef struct group {
+    kvf_view views[KVF_SIDES];
+    uint64_t bytes;
+} group;
+
+static group group_of(const kvf_feed *feed, const kvf_hop *hop, uint32_t pair)
+{
+    group found = {.bytes = hop->request->pairs[pair].bytes};
+    for (int side = 0; side < KVF_SIDES; side++) {
+        found.views[side] = kvf_hop_view(hop, side, pair);
+        if (kvf_feed_place(feed, hop, side) == KVF_HOST && found.views[side].entry == 0) {
+            found.views[side].base += feed->host_alias;
+        }
+    }
+    return found;
+}
+
+static bool views_agree(const kvf_view *a, const kvf_view *b)
+{
+    return kvf_shape_equal(&a->shape, &b->shape) &&
+           (a->entry == 0 ? b->entry == 0 : b->entry != 0 && a->base == b->base);
+}
+
+static uint64_t launch_base(const kvf_view *view)
+{
+    return view->entry != 0 ? view->entry : view->base;
+}
+
+static kvf_kernel_side describe_side(const kvf_feed *feed, const kvf_hop *hop, const group *planes,
+                                     int side)
+{
+    const kvf_view *view = &planes->views[side];
+    kvf_kernel_side described = feed->lists[side];
+    described.shape = view->shape;
+    described.in_ring = side == hop->ring_side;
+    described.indirect = view->entry != 0;
+    described.entry_offset = view->entry != 0 ? view->base : 0;
+    return described;
+}
+
+static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t grain)
+{
+    const kvf_job *job = feed->job;
+    uint32_t cap =
+        job->options.max_blocks != 0 ? job->options.max_blocks : job->context->settings.max_blocks;
+    bool crosses_link = kvf_feed_place(feed, hop, hop->request->far) == KVF_HOST;
+    uint64_t blocks = !crosses_link ? (uint64_t)feed->device->info.multiprocessors *
+                                          DEVICE_BLOCKS_PER_MULTIPROCESSOR
+                      : grain % 16 == 0 ? LINK_BLOCKS
+                                        : NARROW_LINK_BLOCKS;
+    return cap != 0 ? kvf_min(blocks, cap) : blocks;
+}
+
+static uint64_t piece_of_byte(const kvf_kernel_args *args, uint64_t byte)
+{
+    return byte / args->grain_bytes * args->grain_pieces +
+           byte % args->grain_bytes / args->piece_bytes;
+}
+
+/* Small copies get small tiles, so that every warp has one. Returns the blocks that have work. */
+static uint32_t cut_into_pieces(kvf_kernel_args *args, uint64_t blocks)
+{
+    uint64_t items = (uint64_t)args->planes * args->positions;
+    uint64_t share = items * (args->end_byte - args->first_byte) / (blocks * WARPS_PER_BLOCK);
+    uint64_t tile =
+        kvf_round_down(kvf_clamp(share, MIN_TILE_BYTES, MAX_TILE_BYTES), MIN_TILE_BYTES);
+    args->piece_bytes = (uint32_t)kvf_min(args->grain_bytes, tile);
+    args->grain_pieces = kvf_divide_up(args->grain_bytes, args->piece_bytes);
+    args->tile_pieces = (uint32_t)kvf_min(tile / args->piece_bytes, MAX_TILE_PIECES);
+    args->first_piece = piece_of_byte(args, args->first_byte);
+    args->item_pieces = piece_of_byte(args, args->end_byte - 1) - args->first_piece + 1;
+    args->pieces = items * args->item_pieces;
+    return (uint32_t)kvf_min(blocks,
+                             kvf_divide_up(args->pieces, args->tile_pieces * WARPS_PER_BLOCK));
+}
+
+static void add_duties(const kvf_feed *feed, kvf_kernel_args *args, uint32_t duties)
+{
+    const kvf_job *job = feed->job;
+    uint64_t alias = feed->device->records.alias;
+    if ((duties & KVF_AUDIT_IDS) != 0 && job->bad_bits != NULL) {
+        args->audit_count = job->request.count;
+        args->bad_bits = feed->bad_bits;
+        args->bad_id = (uintptr_t)&job->record->bad_id + alias;
+    }
+    if ((duties & KVF_ANNOUNCE_END) != 0) {
+        args->done = (uintptr_t)&job->record->done + alias;
+        args->blocks_done = feed->device->block_counters + job->slot * sizeof(uint32_t);
+    }
+}
+
+/* Takes the planes from `first` on that are shaped like it, and marks them in `taken`. */
+static uint32_t gather_planes(const kvf_feed *feed, const kvf_hop *hop, uint32_t first,
+                              uint32_t *taken, kvf_kernel_launch *launch)
+{
+    const kvf_chunk *chunk = &hop->chunk;
+    group leader = group_of(feed, hop, first);
+    kvf_kernel_args *args = &launch->args;
+    *args = (kvf_kernel_args){.dst = describe_side(feed, hop, &leader, KVF_DST),
+                              .src = describe_side(feed, hop, &leader, KVF_SRC),
+                              .lengths = feed->lengths,
+                              .first_byte = chunk->first_byte,
+                              .end_byte = kvf_min(leader.bytes, chunk->end_byte),
+                              .first_position = chunk->first_position,
+                              .positions = kvf_chunk_positions(chunk),
+                              .align_to_dst = hop->request->far == KVF_DST,
+                              .skip_negative = hop->request->skip_negative};
+    args->grain_bytes = kvf_grain_bytes(&args->dst.shape, &args->src.shape, leader.bytes);
+    uint32_t end = (uint32_t)kvf_min(chunk->end_pair, first + WINDOW_PLANES);
+    for (uint32_t pair = first; pair < end && args->planes < KVF_KERNEL_MANY_PLANES; pair++) {
+        group member = pair == first ? leader : group_of(feed, hop, pair);
+        if (!kvf_bit(taken, pair % WINDOW_PLANES) && member.bytes == leader.bytes &&
+            views_agree(&leader.views[KVF_DST], &member.views[KVF_DST]) &&
+            views_agree(&leader.views[KVF_SRC], &member.views[KVF_SRC])) {
+            kvf_set_bit(taken, pair % WINDOW_PLANES);
+            launch->bases[args->planes++] = (kvf_kernel_bases){launch_base(&member.views[KVF_DST]),
+                                                               launch_base(&member.views[KVF_SRC])};
+            args->bundle_planes += pair < hop->request->pairs[first].bundle_end;
+        }
+    }
+    args->bundle_planes = (uint32_t)kvf_gcd(args->planes, args->bundle_planes);
+    return args->planes;
+}
+
+kvf_status kvf_kernel_enqueue(const kvf_feed *feed, const kvf_hop *hop, void *stream,
+                              uint32_t duties)
+{
+    kvf_device *device = feed->device;
+    kvf_kernel_launch launch;
+    uint32_t taken[WINDOW_PLANES / 32] = {0};
+    uint32_t left = hop->chunk.end_pair - hop->chunk.first_pair;
+    for (uint32_t pair = hop->chunk.first_pair; left > 0; pair++) {
+        if (!kvf_bit(taken, pair % WINDOW_PLANES)) {
+            left -= gather_planes(feed, hop, pair, taken, &launch);
+            uint32_t blocks =
+                cut_into_pieces(&launch.args, choose_blocks(feed, hop, launch.args.grain_bytes));
+            add_duties(feed, &launch.args, left == 0 ? duties : 0);
+            KVF_TRY(device->accel->ops->launch(device->accel, device->ordinal, &launch, blocks,
+                                               stream));
+            kvf_count(device->context, KVF_COUNT_KERNEL_LAUNCHES, 1);
+        }
+        taken[pair % WINDOW_PLANES / 32] &= ~(1u << pair % 32);
+    }
+    return KVF_OK;
+}

@@ -1,0 +1,171 @@
+/* A copy's lists on their way to whoever reads them: host ids to a kernel, device ids to workers.
+ * Each copy has its own room for them, so the caller's may be reused at once. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "route/route.h"
+
+/* Up to here a kernel reads the lists across the link; beyond, an upload first is quicker. */
+#define MAX_BYTES_WITHOUT_UPLOAD (2 * KVF_MIB)
+#define LIST_ALIGNMENT 64
+
+typedef struct offsets {
+    uint64_t ids[KVF_SIDES], lengths, upload_end, bad_bits, downloads[KVF_SIDES], end;
+} offsets;
+
+kvf_status kvf_lists_check(kvf_feed *feed, int *device)
+{
+    const kvf_request *request = &feed->job->request;
+    for (int i = 0; i < KVF_SIDES; i++) {
+        const kvf_side *side = &request->sides[i];
+        kvf_range list = {side->device_ids, side->device_ids + request->count * side->id_bytes};
+        if (side->device_ids == 0) {
+            continue;
+        }
+        if (list.start % side->id_bytes != 0) {
+            return kvf_fail(KVF_ERROR_INVALID, "%s.ids (%#" PRIx64 ") is not aligned to %u bytes",
+                            kvf_side_name(i), list.start, side->id_bytes);
+        }
+        kvf_reach reach = {0};
+        kvf_probe_reach(feed->probe, list, &reach);
+        if (!reach.pageable && !reach.mixed_alias) {
+            feed->id_lists[i] = list.start;
+        } else if (kvf_probe_place(feed->probe, list, KVF_DEVICE, device) != KVF_OK) {
+            return kvf_fail(KVF_ERROR_INVALID, "%s.ids %s", kvf_side_name(i), kvf_last_error());
+        }
+        feed->lists[i].ids = list.start + reach.alias;
+    }
+    return KVF_OK;
+}
+
+static uint64_t reserve(offsets *layout, bool needed, uint64_t bytes)
+{
+    uint64_t start = layout->end;
+    layout->end += needed ? kvf_round_up(bytes, LIST_ALIGNMENT) : 0;
+    return start;
+}
+
+static bool is_downloaded(const kvf_feed *feed, int side)
+{
+    const kvf_job *job = feed->job;
+    bool by_host = job->plan.route == KVF_ROUTE_CPU || job->plan.route == KVF_ROUTE_FILE;
+    uint64_t ids = job->request.sides[side].device_ids;
+    return by_host && ids != 0 && feed->id_lists[side] != ids;
+}
+
+static bool is_audited(const kvf_job *job)
+{
+    return kvf_request_has_device_ids(&job->request) &&
+           (job->plan.route == KVF_ROUTE_KERNEL || job->plan.route == KVF_ROUTE_STAGED);
+}
+
+static offsets lay_out(kvf_feed *feed)
+{
+    const kvf_job *job = feed->job;
+    const kvf_request *request = &job->request;
+    uint64_t count = request->count;
+    offsets layout = {0};
+    for (int i = 0; i < KVF_SIDES; i++) {
+        const kvf_side *side = &request->sides[i];
+        feed->lists[i].items = side->items;
+        feed->lists[i].id_bytes = side->ids == NULL          ? side->id_bytes
+                                  : side->items <= INT32_MAX ? sizeof(int32_t)
+                                                             : sizeof(int64_t);
+        layout.ids[i] = reserve(&layout, job->plan.kernels && side->ids != NULL,
+                                count * feed->lists[i].id_bytes);
+    }
+    layout.lengths =
+        reserve(&layout, job->plan.kernels && request->lengths != NULL, count * sizeof(uint64_t));
+    layout.upload_end = layout.end;
+    layout.bad_bits = reserve(&layout, is_audited(job), kvf_divide_up(count, 8));
+    for (int i = 0; i < KVF_SIDES; i++) {
+        layout.downloads[i] =
+            reserve(&layout, is_downloaded(feed, i), count * request->sides[i].id_bytes);
+    }
+    return layout;
+}
+
+static void write_ids(void *list, uint32_t id_bytes, const int64_t *ids, uint32_t count)
+{
+    if (id_bytes == sizeof(int64_t)) {
+        memcpy(list, ids, count * sizeof *ids);
+        return;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        ((int32_t *)list)[i] = (int32_t)ids[i];
+    }
+}
+
+static void fill_for_kernels(kvf_feed *feed, const offsets *layout)
+{
+    kvf_job *job = feed->job;
+    const kvf_request *request = &job->request;
+    feed->upload_bytes = request->bytes > MAX_BYTES_WITHOUT_UPLOAD ? layout->upload_end : 0;
+    uint64_t seen_at = feed->upload_bytes != 0 ? job->lease.device : job->lease.mapped;
+    char *host = kvf_pointer(job->lease.host);
+    for (int i = 0; i < KVF_SIDES; i++) {
+        if (request->sides[i].ids != NULL) {
+            write_ids(host + layout->ids[i], feed->lists[i].id_bytes, request->sides[i].ids,
+                      request->count);
+            feed->lists[i].ids = seen_at + layout->ids[i];
+        }
+    }
+    if (request->lengths != NULL) {
+        memcpy(host + layout->lengths, request->lengths, request->count * sizeof(uint64_t));
+        feed->lengths = seen_at + layout->lengths;
+    }
+    if (is_audited(job)) {
+        job->bad_bits = memset(host + layout->bad_bits, 0, layout->downloads[0] - layout->bad_bits);
+        feed->bad_bits = job->lease.mapped + layout->bad_bits;
+    }
+}
+
+kvf_status kvf_lists_prepare(kvf_feed *feed)
+{
+    kvf_job *job = feed->job;
+    offsets layout = lay_out(feed);
+    if (layout.end == 0) {
+        return KVF_OK;
+    }
+    kvf_status status = kvf_scratch_lease(feed->device, layout.end, &job->lease);
+    for (int64_t since = status == KVF_PENDING ? kvf_now() : 0; status == KVF_PENDING;) {
+        kvf_jobs_make_room(job->context, since);
+        status = kvf_scratch_lease(feed->device, layout.end, &job->lease);
+    }
+    KVF_TRY(status);
+    if (job->plan.kernels) {
+        fill_for_kernels(feed, &layout);
+    }
+    for (int i = 0; i < KVF_SIDES; i++) {
+        if (is_downloaded(feed, i)) {
+            feed->id_lists[i] = job->lease.host + layout.downloads[i];
+        }
+    }
+    return KVF_OK;
+}
+
+static kvf_status copy_list(const kvf_feed *feed, uint64_t dst, kvf_place dst_place, uint64_t src,
+                            size_t bytes, void *stream)
+{
+    kvf_accel *accel = feed->device->accel;
+    kvf_pieces list = {&dst, &src,      &bytes,
+                       1,    dst_place, dst_place == KVF_HOST ? KVF_DEVICE : KVF_HOST};
+    return accel->ops->copy(accel, &list, 0, stream);
+}
+
+kvf_status kvf_lists_enqueue(const kvf_feed *feed, void *stream)
+{
+    const kvf_job *job = feed->job;
+    if (feed->upload_bytes != 0) {
+        KVF_TRY(copy_list(feed, job->lease.device, KVF_DEVICE, job->lease.host, feed->upload_bytes,
+                          stream));
+    }
+    for (int i = 0; i < KVF_SIDES; i++) {
+        const kvf_side *side = &job->request.sides[i];
+        if (is_downloaded(feed, i)) {
+            KVF_TRY(copy_list(feed, feed->id_lists[i], KVF_HOST, side->device_ids,
+                              (size_t)job->request.count * side->id_bytes, stream));
+        }
+    }
+    return KVF_OK;
+}

@@ -1,0 +1,71 @@
+/* The ways to move a hop: on a stream, or on host threads. */
+#ifndef KVF_ROUTE_ROUTE_H
+#define KVF_ROUTE_ROUTE_H
+
+#include "core/work.h"
+
+/* What the submitting thread knows while it puts a job on its stream. */
+typedef struct kvf_feed {
+    kvf_job *job;
+    kvf_device *device; /* entered; NULL: the job has no stream */
+    void *stream;
+    kvf_facts facts;
+
+    kvf_ring ring;
+    kvf_place ring_place;
+    uint64_t host_alias; /* of the host memory that kernels touch: the ring, or else the far side */
+
+    /* Where a kernel finds each side's ids, and where workers do. */
+    kvf_kernel_side lists[KVF_SIDES];
+    uint64_t lengths, bad_bits;
+    uint64_t upload_bytes;
+    uint64_t id_lists[KVF_SIDES];
+
+    kvf_probe *probe;
+} kvf_feed;
+
+static inline kvf_place kvf_feed_place(const kvf_feed *feed, const kvf_hop *hop, int side)
+{
+    return side == hop->ring_side ? feed->ring_place : hop->request->sides[side].place;
+}
+
+/* ---- lists.c: ids and lengths, between the host and the stream ---- */
+
+/* Checks that ids said to be on the device are, and finds their device if `*device` is -1. */
+kvf_status kvf_lists_check(kvf_feed *feed, int *device);
+
+/* Leases room and fills it, waiting if earlier copies hold it all. */
+kvf_status kvf_lists_prepare(kvf_feed *feed);
+kvf_status kvf_lists_enqueue(const kvf_feed *feed, void *stream);
+
+/* ---- dma.c, kernel.c ---- */
+
+/* Batches of more pieces than this need a stream that the batch call accepts. */
+#define KVF_MAX_UNBATCHED 2
+
+kvf_status kvf_dma_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream);
+
+/* What the hop's last launch does besides. */
+enum { KVF_AUDIT_IDS = 1u << 0, KVF_ANNOUNCE_END = 1u << 1 };
+
+kvf_status kvf_kernel_enqueue(const kvf_feed *feed, const kvf_hop *hop, void *stream,
+                              uint32_t duties);
+
+/* ---- cpu.c, file.c ---- */
+
+kvf_crew kvf_cpu_crew(const kvf_job *job);
+
+/* Chooses the I/O back end, and sets the job's. */
+kvf_status kvf_file_crew(kvf_job *job, kvf_crew *crew);
+
+/* ---- cufile.c ---- */
+
+/* False counts a fallback. */
+bool kvf_cufile_accepts(kvf_feed *feed);
+kvf_status kvf_cufile_prepare(kvf_feed *feed);
+kvf_status kvf_cufile_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream);
+
+/* Fails the positions of the calls that fell short. Makes no driver call. */
+void kvf_cufile_collect(kvf_job *job);
+
+#endif
