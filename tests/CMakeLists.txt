@@ -15,17 +15,31 @@ if(NOT KVF_CMOCKA_LIBRARY OR NOT KVF_CMOCKA_INCLUDE)
 endif()
 
 add_library(test_support STATIC support/buffer.c support/checks.c support/gate.c support/layout.c
-                                support/model.c support/rig.c support/scenario.c)
+                                support/model.c support/rig.c support/scenario.c support/ways.c)
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(test_support SYSTEM PUBLIC ${KVF_CMOCKA_INCLUDE})
 target_link_libraries(test_support PUBLIC kvferry::kvferry_static ${KVF_CMOCKA_LIBRARY}
                                           Threads::Threads ${CMAKE_DL_LIBS})
 
+# A folder that runs the real-driver suites on any machine: see run_on_gpu.
+set(gpu_tests ${PROJECT_BINARY_DIR}/gpu_tests)
+get_filename_component(cmocka_file ${KVF_CMOCKA_LIBRARY} REALPATH)
+add_custom_target(
+  gpu_tests
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${gpu_tests}
+  COMMAND ${CMAKE_COMMAND} -E copy ${cmocka_file} ${gpu_tests}/libcmocka.so.0
+  COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/run_on_gpu ${gpu_tests})
+
 # Builds test_<name>, and registers it once for each driver that follows: none, fake or gpu.
+# The library's calls to the functions after WRAP go to the suite's __wrap_ functions.
 function(kvf_add_suite name)
-  add_executable(test_${name} test_${name}.c)
+  cmake_parse_arguments(suite "" "" "SOURCES;WRAP" ${ARGN})
+  add_executable(test_${name} test_${name}.c ${suite_SOURCES})
   target_link_libraries(test_${name} PRIVATE test_support)
-  foreach(driver ${ARGN})
+  foreach(function ${suite_WRAP})
+    target_link_options(test_${name} PRIVATE LINKER:--wrap=${function})
+  endforeach()
+  foreach(driver ${suite_UNPARSED_ARGUMENTS})
     add_test(NAME ${name}.${driver} COMMAND test_${name})
     set_tests_properties(${name}.${driver} PROPERTIES LABELS ${driver} TIMEOUT 300)
     if(driver STREQUAL "fake")
@@ -33,6 +47,9 @@ function(kvf_add_suite name)
       set_tests_properties(${name}.fake PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${KVF_FAKE_CUDA_DIR})
     elseif(driver STREQUAL "gpu")
       set_tests_properties(${name}.gpu PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+      add_dependencies(gpu_tests test_${name})
+      add_custom_command(TARGET gpu_tests POST_BUILD COMMAND ${CMAKE_STRIP} --strip-debug -o
+                         ${gpu_tests}/test_${name} $<TARGET_FILE:test_${name}>)
     endif()
   endforeach()
 endfunction()
@@ -41,5 +58,22 @@ kvf_add_suite(bad_input none)
 kvf_add_suite(host none)
 kvf_add_suite(routes fake gpu)
 kvf_add_suite(streams fake gpu)
-kvf_add_suite(pinning fake gpu)
+kvf_add_suite(pinning fake gpu WRAP fopen64 syscall)
 kvf_add_suite(driver_faults fake)
+kvf_add_suite(files fake gpu)
+kvf_add_suite(cufile fake gpu)
+kvf_add_suite(exhaustion fake WRAP malloc calloc realloc aligned_alloc posix_memalign mmap64 munmap
+                                   pthread_create)
+kvf_add_suite(disk_faults fake gpu SOURCES support/disk.c
+              WRAP preadv64 pwritev64 fdatasync fallocate64 open64 fcntl64 io_uring_queue_init
+                   io_uring_submit_and_wait)
+if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
+  target_compile_definitions(test_disk_faults PRIVATE KVF_HAVE_URING)
+endif()
+
+add_test(NAME library_never_prints_exits_or_aborts
+         COMMAND ${CMAKE_NM} --dynamic --undefined-only $<TARGET_FILE:kvferry>)
+set_tests_properties(
+  library_never_prints_exits_or_aborts
+  PROPERTIES LABELS none PASS_REGULAR_EXPRESSION " U dlopen" FAIL_REGULAR_EXPRESSION
+             " U (abort|_?exit|__assert_fail|stdout|stderr|(__)?printf(_chk)?|puts|perror|f?chdir|signal|sigaction)[@\n]")

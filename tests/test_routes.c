@@ -115,7 +115,8 @@ TEST(a_grid_of_many_blocks_ends_before_its_ticket_does)
                     .count = ITEMS,
                     .dst_ids.values = random_ids(ITEMS, ITEMS),
                     .options = {.stream = rig.stream, .route = KVF_ROUTE_KERNEL}};
-    for (copy.options.max_blocks = 1; copy.options.max_blocks < 1000; copy.options.max_blocks *= 7) {
+    for (copy.options.max_blocks = 1; copy.options.max_blocks < 1000;
+         copy.options.max_blocks *= 7) {
         pool_refill(copy.dst);
         assert_copy(&copy);
     }

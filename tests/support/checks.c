@@ -2,6 +2,7 @@
 #include "support/rig.h"
 
 #include <dirent.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -62,6 +63,17 @@ void assert_finishes(kvf_ticket *ticket)
 {
     assert_ok(kvf_ticket_wait(ticket, PATIENCE));
     kvf_ticket_release(ticket);
+}
+
+static void release_ticket(void *ticket)
+{
+    kvf_ticket_release(ticket);
+}
+
+kvf_ticket *keep(kvf_ticket *ticket)
+{
+    defer(release_ticket, ticket);
+    return ticket;
 }
 
 void assert_failed_positions(kvf_ticket *ticket, const uint64_t *positions, uint64_t count)
@@ -139,4 +151,28 @@ int open_descriptors(void)
     }
     closedir(directory);
     return count;
+}
+
+int library_threads(void)
+{
+    glob_t names;
+    require(glob("/proc/self/task/*/comm", 0, NULL, &names) == 0, "cannot list threads");
+    int count = 0;
+    for (size_t i = 0; i < names.gl_pathc; i++) {
+        char name[32];
+        FILE *file = fopen(names.gl_pathv[i], "re");
+        if (file != NULL) {
+            count += fgets(name, sizeof name, file) != NULL && strncmp(name, "kvf-", 4) == 0;
+            fclose(file);
+        }
+    }
+    globfree(&names);
+    return count;
+}
+
+pthread_t spawn(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, run, argument), 0);
+    return thread;
 }

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-enum { LONGEST_HOLD_MS = 8000 };
+enum { LONGEST_HOLD_MS = 15000, LONGEST_HOLD_ON_A_GPU_MS = 3000 };
 
 struct gate {
     _Atomic uint32_t *word;
@@ -16,7 +16,7 @@ struct gate {
     bool kept, timed_out;
 };
 
-static void *keep(void *argument)
+static void *hold(void *argument)
 {
     gate *closed = argument;
     int result = 0;
@@ -57,7 +57,7 @@ static gate *close_for(void *stream, int64_t milliseconds)
     closed->deadline.tv_sec += nanoseconds / (1000 * MILLISECOND);
     closed->deadline.tv_nsec = nanoseconds % (1000 * MILLISECOND);
     sem_init(&closed->opening, 0, 0);
-    assert_int_equal(pthread_create(&closed->keeper, NULL, keep, closed), 0);
+    closed->keeper = spawn(hold, closed);
     closed->kept = true;
     defer_early(let_go, closed);
     assert_cuda(cuda.cuStreamWaitValue32(stream, device_address, 1, KVF_CU_WAIT_GEQ));
@@ -66,7 +66,7 @@ static gate *close_for(void *stream, int64_t milliseconds)
 
 gate *gate_close(void *stream)
 {
-    return close_for(stream, LONGEST_HOLD_MS);
+    return close_for(stream, rig.is_fake ? LONGEST_HOLD_MS : LONGEST_HOLD_ON_A_GPU_MS);
 }
 
 void gate_open(gate *closed)

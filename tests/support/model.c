@@ -117,6 +117,15 @@ void assert_pool(const model_pool *pool)
     }
 }
 
+request whole_copy(model_pool *dst, model_pool *src)
+{
+    bool on_device = dst->buffers[0]->kind == ON_DEVICE || src->buffers[0]->kind == ON_DEVICE;
+    return (request){.dst = dst,
+                     .src = src,
+                     .count = dst->items,
+                     .options = {.stream = on_device ? rig.stream : NULL, .io = rig.io}};
+}
+
 int64_t id_at(const id_list *ids, uint64_t position)
 {
     return ids->values == NULL ? (int64_t)position : ids->values[position];
@@ -137,6 +146,11 @@ static void forget_id_rooms(void *unused)
 {
     (void)unused;
     memset(id_rooms, 0, sizeof id_rooms);
+}
+
+void set_device_up(void)
+{
+    pool_new(ON_DEVICE, 1, 1, 1);
 }
 
 void prepare_device_ids(void)
@@ -219,14 +233,15 @@ copy_item(uint8_t *dst, kvf_plane to, const uint8_t *src, kvf_plane from, uint64
 static uint64_t copy_position(const request *copy, const model_pool *src, uint64_t src_id,
                               uint64_t dst_id)
 {
-    uint32_t end = copy->plane_count == 0 ? src->plane_count : copy->first_plane + copy->plane_count;
+    uint32_t end =
+        copy->plane_count == 0 ? src->plane_count : copy->first_plane + copy->plane_count;
     uint64_t moved = 0;
-    for (uint32_t i = copy->first_plane; i < end && dst_id < copy->dst->items && src_id < src->items;
-         i++) {
+    for (uint32_t i = copy->first_plane;
+         i < end && dst_id < copy->dst->items && src_id < src->items; i++) {
         const kvf_plane *to = &copy->dst->planes[i];
         const kvf_plane *from = &src->planes[i];
-        copy_item(item_in_model(copy->dst, to, dst_id), *to, item_in_model(src, from, src_id), *from,
-                  plane_item_bytes(to));
+        copy_item(item_in_model(copy->dst, to, dst_id), *to, item_in_model(src, from, src_id),
+                  *from, plane_item_bytes(to));
         moved += plane_item_bytes(to);
     }
     return moved;

@@ -38,7 +38,13 @@ typedef struct id_list {
     memory_kind kind; /* PAGEABLE: host ids. ON_DEVICE or PINNED: device ids. */
 } id_list;
 
-#define IDS(...) {.values = (const int64_t[]){__VA_ARGS__}}
+#define IDS(...)                                                                                   \
+    {                                                                                              \
+        .values = (const int64_t[])                                                                \
+        {                                                                                          \
+            __VA_ARGS__                                                                            \
+        }                                                                                          \
+    }
 
 typedef struct request {
     model_pool *dst, *src;
@@ -48,8 +54,12 @@ typedef struct request {
     kvf_copy_options options; /* the size is filled in */
 } request;
 
+/* Every item of `dst`, in sequence, on the test's stream if a device takes part. */
+request whole_copy(model_pool *dst, model_pool *src);
 int64_t id_at(const id_list *ids, uint64_t position);
 int64_t *random_ids(uint64_t count, uint64_t items); /* all different */
+/* The first use of a device loads kernels, which waits for its streams, and pins memory. */
+void set_device_up(void);
 /* Makes room for device ids now, for a test that is about to hold a stream. */
 void prepare_device_ids(void);
 

@@ -1,12 +1,13 @@
 #include "support/rig.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { EXIT_SKIPPED = 77, MAX_DEFERRED = 16384, SECONDS_A_TEST = 60, SECONDS_ON_A_GPU = 30 };
+enum { EXIT_SKIPPED = 77, MAX_DEFERRED = 16384, SECONDS_A_TEST = 60, SECONDS_ON_A_GPU = 25 };
 
 test_rig rig;
 kvf_cuda_driver cuda;
@@ -93,6 +94,20 @@ void need_kernels(void)
     }
 }
 
+void need_fake(void)
+{
+    if (!rig.is_fake) {
+        skip();
+    }
+}
+
+void need_io(kvf_io io)
+{
+    if (io == KVF_IO_URING && context_info().no_io_uring != NULL) {
+        skip();
+    }
+}
+
 uint64_t counter(const char *name)
 {
     uint64_t values[128];
@@ -120,7 +135,7 @@ void *new_stream(unsigned flags)
 
 int rig_set_up(void **state)
 {
-    (void)state;
+    rig.io = (kvf_io)(uintptr_t)*state;
     bool on_a_gpu = rig.has_device && !rig.is_fake;
     alarm((on_a_gpu ? SECONDS_ON_A_GPU : SECONDS_A_TEST) * (1 + (rig.rounds - 1) / DEFAULT_ROUNDS));
     describe_case("seed %llu", (unsigned long long)rig.seed);
@@ -150,6 +165,11 @@ int rig_tear_down(void **state)
     snprintf(message, sizeof message, "%s", kvf_last_error());
     run_deferred(false);
     deferred_count = 0;
+    if (rig.has_device && !rig.is_fake && extra.cuCtxSynchronize() != 0) {
+        print_error("the device is lost, so no later test can run in this process\n");
+        abort();
+    }
+    await(library_threads() == 0);
     require(unread == KVF_OK, "an error was left in the context: %s", message);
     if (rig.is_fake) {
         assert_int_equal(fake.get("violations"), 0);
@@ -212,7 +232,6 @@ int run_suite(const char *name, suite_needs needs, const struct CMUnitTest *test
     rig.rounds = strtoull(setting("KVF_TEST_ROUNDS", "0"), NULL, 0);
     rig.rounds = rig.rounds != 0 ? rig.rounds : DEFAULT_ROUNDS;
     rig.directory = setting("KVF_TEST_DIR", setting("TMPDIR", "/tmp"));
-    cmocka_set_test_filter(setting("KVF_TEST_FILTER", "*"));
 
     if (needs != NO_DRIVER) {
         char why[256] = "this suite needs the fake driver";
@@ -228,6 +247,13 @@ int run_suite(const char *name, suite_needs needs, const struct CMUnitTest *test
         }
     }
     printf("%s: %s driver\n", name, rig.is_fake ? "fake" : rig.has_device ? "real" : "no");
+    const char *filter = setting("KVF_TEST_FILTER", "*");
+    for (long done = strtol(setting("KVF_TEST_RESUME", "0"), NULL, 0); done > 0 && count > 0;) {
+        done -= fnmatch(filter, tests->name, 0) == 0;
+        tests++;
+        count--;
+    }
+    cmocka_set_test_filter(filter);
     int failures = _cmocka_run_group_tests(name, tests, count, NULL, NULL);
     return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -3,6 +3,7 @@
  * KVF_TEST_SEED    seeds the random cases (default 1)
  * KVF_TEST_ROUNDS  the number of random cases in a test (default 400)
  * KVF_TEST_FILTER  runs the tests whose names match, with * and ?
+ * KVF_TEST_RESUME  leaves out that many tests at the start, to go on after a crash
  * KVF_TEST_DIR     where files go (default: TMPDIR, else /tmp) */
 #ifndef KVF_SUPPORT_RIG_H
 #define KVF_SUPPORT_RIG_H
@@ -10,6 +11,7 @@
 #include "fake_cuda/extra_calls.h"
 #include "kvferry.h"
 
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
 
@@ -45,6 +47,7 @@ typedef struct test_rig {
     bool has_device, is_fake;
     uint64_t seed, rounds;
     const char *directory;
+    kvf_io io;
     kvf_context *context; /* with the smallest staging rings, so that they wrap */
     void *primary;        /* device 0's context, current on the main thread */
     void *stream;         /* for the test */
@@ -67,6 +70,30 @@ int rig_tear_down(void **state);
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 #define CASE(name) cmocka_unit_test_setup_teardown(name, rig_set_up, rig_tear_down)
 
+/* A test that runs once for each I/O back end, which it finds in rig.io. */
+#define IO_TEST(name)                                                                              \
+    static void name##_body(void);                                                                 \
+    TEST(name)                                                                                     \
+    {                                                                                              \
+        need_io(rig.io);                                                                           \
+        name##_body();                                                                             \
+    }                                                                                              \
+    static void name##_body(void)
+#define IO_CASE(name, suffix, io)                                                                  \
+    {                                                                                              \
+#name suffix, name, rig_set_up, rig_tear_down, (void *)(io)                                \
+    }
+#define IO_CASES(name)                                                                             \
+    IO_CASE(name, "_on_threads", KVF_IO_THREADS), IO_CASE(name, "_on_io_uring", KVF_IO_URING)
+
+/* Starts the function that the linker puts in place of `name`: see WRAP in CMakeLists.txt. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): these are declarators */
+#define WRAPPED(type, name, parameters)                                                            \
+    type __real_##name parameters;                                                                 \
+    type __wrap_##name parameters;                                                                 \
+    type __wrap_##name parameters
+/* NOLINTEND(bugprone-macro-parentheses) */
+
 /* Runs when the test ends, last first: before the context is destroyed, or after. */
 void defer_early(void (*undo)(void *), void *argument);
 void defer(void (*undo)(void *), void *argument);
@@ -77,7 +104,10 @@ void use_context(kvf_context_desc desc);
 kvf_context_desc small_staging(void);
 kvf_status destroy_context(void);
 kvf_context_info context_info(void);
-void need_kernels(void); /* skips the test in a build without them */
+/* These skip the test where the thing is missing. */
+void need_kernels(void);
+void need_fake(void);
+void need_io(kvf_io io);
 uint64_t counter(const char *name);
 void *new_stream(unsigned flags);
 
@@ -99,6 +129,12 @@ void check_driver(const char *file, int line, int error);
 
 kvf_ticket_info ticket_info(kvf_ticket *ticket);
 void assert_finishes(kvf_ticket *ticket); /* and releases it */
+/* Waits for the error, checks the positions that follow, and releases the ticket at the end. */
+#define assert_fails(ticket, status, words, ...)                                                   \
+    (assert_error(kvf_ticket_wait(keep(ticket), PATIENCE), status, words),                         \
+     assert_failed_positions(ticket, (const uint64_t[]){__VA_ARGS__},                              \
+                             COUNT_OF(((const uint64_t[]){__VA_ARGS__}))))
+kvf_ticket *keep(kvf_ticket *ticket); /* until the test ends */
 void assert_failed_positions(kvf_ticket *ticket, const uint64_t *positions, uint64_t count);
 
 /* ---- Chance, time and the process ---- */
@@ -114,5 +150,13 @@ void shuffle(int64_t *values, uint64_t count);
 void sleep_ms(int64_t milliseconds);
 uint64_t resident_bytes(void);
 int open_descriptors(void);
+int library_threads(void);
+pthread_t spawn(void *(*run)(void *), void *argument);
+
+/* Polls until the condition holds, and fails when patience runs out. */
+#define await(condition)                                                                           \
+    for (int64_t waited_ms = 0; !(condition); sleep_ms(1)) {                                       \
+        require(waited_ms++ < PATIENCE / MILLISECOND, "never true: %s", #condition);               \
+    }
 
 #endif

@@ -165,8 +165,8 @@ static void assert_coverage(const trial *run)
         for (int src = 0; src < PLACES; src++) {
             bool possible = (dst == KVF_FILE || src == KVF_FILE) == run->plan.with_files &&
                             (rig.has_device || (dst != KVF_DEVICE && src != KVF_DEVICE));
-            require(!possible || run->directions[dst][src] >= often, "few copies to %d from %d", dst,
-                    src);
+            require(!possible || run->directions[dst][src] >= often, "few copies to %d from %d",
+                    dst, src);
         }
     }
     assert_int_equal(counter("in_flight"), 0);
@@ -183,7 +183,9 @@ static void open_random_pool(trial *run, int side, const geometry *shape, model_
     for (uint32_t i = 0; i < pool->stripes; i++) {
         pool->buffers[i] = take_buffer(run, side, i, bytes);
     }
-    bool has_table = run->has_kernels && (kind == ON_DEVICE || kind == PINNED) && one_in(8);
+    /* Only a kernel reads a table, and kernels run only where a side is on a device. */
+    bool reachable = kind == ON_DEVICE || (kind == PINNED && run->kinds[!side] == ON_DEVICE);
+    bool has_table = run->has_kernels && reachable && one_in(8);
     uint32_t flags = kind == IN_FILE ? RANDOM_OF(file_flags) : 0;
     run->needs_kernels |= has_table;
     ADD_WORDS(run, "; %s, flags %u%s", name, flags, has_table ? ", table" : "");
@@ -373,9 +375,9 @@ static void try_spans(trial *run, const span_case *spans, kvf_route route)
     lent = *spans;
     kvf_spans sides[SIDES];
     for (int side = DST; side < SIDES; side++) {
-        sides[side] = (kvf_spans){sizeof(kvf_spans), place_of(run->kinds[side]),
-                                  lent.sides[side].starts,
-                                  run->kinds[side] == IN_FILE ? lent.sides[side].fds : NULL};
+        sides[side] =
+            (kvf_spans){sizeof(kvf_spans), place_of(run->kinds[side]), lent.sides[side].starts,
+                        run->kinds[side] == IN_FILE ? lent.sides[side].fds : NULL};
     }
     kvf_copy_options options = random_options(run, route);
     kvf_ticket *ticket = NULL;

@@ -1,0 +1,378 @@
+/* Drivers that are old, refuse a call or lose their device. Only the fake can play them. */
+#include "support/gate.h"
+#include "support/ways.h"
+
+#include <string.h>
+
+enum { UNKNOWN_ERROR = 999, ILLEGAL_ADDRESS = 700, NO_BINARY_FOR_GPU = 209 };
+
+static request scattered_load(uint64_t count, uint64_t bytes)
+{
+    request copy =
+        whole_copy(pool_new(ON_DEVICE, 2 * count, 1, bytes), pool_new(PINNED, count, 1, bytes));
+    int64_t *ids = scratch(count * sizeof *ids);
+    for (uint64_t i = 0; i < count; i++) {
+        ids[i] = (int64_t)(2 * i);
+    }
+    copy.count = count;
+    copy.dst_ids.values = ids;
+    copy.options.route = KVF_ROUTE_DMA;
+    return copy;
+}
+
+TEST(one_binary_does_not_segfault_on_cuda_13_or_fail_to_load_before_12_8)
+{
+    static const int versions[] = {12000, 12040, 12080, 12090, 13000, 13020};
+    for (size_t i = 0; i < COUNT_OF(versions); i++) {
+        describe_case("driver %d", versions[i]);
+        bool batches = versions[i] >= 12080;
+        fake.set("version", versions[i]);
+        use_context(small_staging());
+        assert_int_equal(context_info().driver_version, versions[i]);
+        assert_int_equal(context_info().no_batch == NULL, batches);
+        int64_t calls = fake.calls("cuMemcpyBatchAsync");
+        request two = scattered_load(2, 4 * KIB);
+        request many = scattered_load(64, 4 * KIB);
+        assert_copy(&two);
+        assert_copy(&many);
+        assert_int_equal(fake.calls("cuMemcpyBatchAsync") > calls, batches);
+        assert_int_equal(counter("fallback_no_batch") > 0, !batches);
+    }
+}
+
+static void assert_no_accelerator(const char *cause)
+{
+    kvf_context_desc desc = {.size = sizeof desc, .accelerator = KVF_ACCELERATOR_CUDA};
+    assert_ok(destroy_context());
+    assert_error(kvf_context_create(&desc, &rig.context), KVF_ERROR_UNAVAILABLE, cause);
+    assert_ok(kvf_context_create(NULL, &rig.context));
+    assert_int_equal(context_info().accelerator, KVF_ACCELERATOR_NONE);
+    assert_non_null(strstr(context_info().no_accelerator, cause));
+    request copy = whole_copy(pool_new(PAGEABLE, 2, 1, 4 * KIB), pool_new(PAGEABLE, 2, 1, 4 * KIB));
+    assert_copy(&copy);
+    fake.reset();
+}
+
+TEST(a_driver_that_cannot_be_used_leaves_the_host_working)
+{
+    fake.set("version", 11040);
+    assert_no_accelerator("12.0");
+    fake.set("devices", 0);
+    assert_no_accelerator("NO_DEVICE");
+    fake.fail_call("cuInit", 1, 2, UNKNOWN_ERROR);
+    assert_no_accelerator("999");
+}
+
+TEST(copies_that_touch_no_device_make_no_device_busy)
+{
+    request copy = whole_copy(pool_new(IN_FILE, 8, 1, KIB), pool_new(PAGEABLE, 8, 1, KIB));
+    assert_copy(&copy);
+    copy.dst = pool_new(PAGEABLE, 8, 1, KIB);
+    assert_copy(&copy);
+    assert_int_equal(fake.get("devices_touched"), 0);
+}
+
+TEST(big_batches_are_split_and_a_switch_turns_the_batch_call_off)
+{
+    request copy = scattered_load(20000, 64);
+    assert_copy(&copy);
+    assert_in_range(fake.get("largest_batch"), 2, 8192);
+
+    use_context((kvf_context_desc){.flags = KVF_CONTEXT_NO_BATCH});
+    int64_t calls = fake.calls("cuMemcpyBatchAsync");
+    copy = scattered_load(4097, 64);
+    assert_copy(&copy);
+    assert_int_equal(fake.calls("cuMemcpyBatchAsync"), calls);
+}
+
+TEST(a_batch_call_that_is_not_supported_falls_back_to_single_copies)
+{
+    fake.fail_call("cuMemcpyBatchAsync", 1, 1000, KVF_CU_NOT_SUPPORTED);
+    request copy = scattered_load(64, KIB);
+    assert_copy(&copy);
+    assert_true(counter("fallback_no_batch") > 0);
+}
+
+TEST(kernels_that_do_not_load_leave_the_other_routes)
+{
+    need_kernels();
+    fake.fail_call("cuModuleLoadData", 1, 1, NO_BINARY_FOR_GPU);
+    request copy = scattered_load(64, 100);
+    assert_non_null(context_info().no_kernels);
+    copy.options.route = KVF_ROUTE_KERNEL;
+    assert_refused(&copy, KVF_ERROR_UNAVAILABLE, "NO_BINARY_FOR_GPU");
+    EACH_WAY(path)
+    {
+        copy = copy_along(path, 40, 4 * KIB);
+        copy.options.route = KVF_ROUTE_AUTO;
+        assert_copy(&copy);
+    }
+}
+
+TEST(every_kernel_obeys_the_block_cap)
+{
+    need_kernels();
+    for (uint32_t own_cap = 0; own_cap <= 3; own_cap += 3) {
+        use_context((kvf_context_desc){.max_blocks = 2, .host_staging_bytes = 16 * MIB});
+        EACH_WAY(path)
+        {
+            request copy = copy_along(path, 1000, 512);
+            copy.options.max_blocks = own_cap;
+            assert_copy(&copy);
+        }
+        assert_int_equal(fake.get("largest_grid"), own_cap != 0 ? own_cap : 2);
+    }
+}
+
+TEST(the_no_kernel_mode_holds_on_every_way)
+{
+    EACH_WAY(path)
+    {
+        request copy = copy_along(path, 100, 512);
+        copy.options = (kvf_copy_options){.stream = rig.stream, .flags = KVF_COPY_NO_KERNELS};
+        assert_copy(&copy);
+        assert_int_equal(fake.calls("cuLaunchKernel"), 0);
+    }
+}
+
+static void *submit_there(void *copy)
+{
+    void *context = NULL;
+    kvf_status status = submit(copy, NULL);
+    cuda.cuCtxGetCurrent(&context);
+    return (void *)(uintptr_t)(status == KVF_OK && context == NULL);
+}
+
+static void release_second_device(void *unused)
+{
+    (void)unused;
+    cuda.cuDevicePrimaryCtxRelease(1);
+}
+
+static void *second_device(void)
+{
+    void *context = NULL;
+    assert_cuda(cuda.cuDevicePrimaryCtxRetain(&context, 1));
+    defer(release_second_device, NULL);
+    return context;
+}
+
+static void free_memory(void *address)
+{
+    cuda.cuMemFree((uintptr_t)address);
+}
+
+/* The checks reach any device's memory from device 0, as they could with unified addresses. */
+static model_pool *pool_on(void *context, uint64_t items, uint64_t item_bytes)
+{
+    model_pool *pool = pool_describe(ON_DEVICE, items, 1, item_bytes);
+    uint64_t address = 0;
+    assert_cuda(cuda.cuCtxPushCurrent(context));
+    assert_cuda(cuda.cuMemAlloc(&address, pool->buffers[0]->bytes));
+    assert_cuda(cuda.cuCtxPopCurrent(&context));
+    defer(free_memory, (void *)address);
+    pool->buffers[0] = buffer_over(ON_DEVICE, address, pool->buffers[0]->bytes);
+    pool_open(pool, 0);
+    return pool;
+}
+
+TEST(no_worker_wastes_memory_on_gpu_0)
+{
+    static const memory_kind kinds[] = {PINNED, PAGEABLE, IN_FILE};
+    model_pool *device = pool_on(second_device(), 4, KIB);
+    assert_int_equal(pool_info(device).device, 1);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        request copy = whole_copy(device, pool_new(kinds[i], 4, 1, KIB));
+        copy.options.stream = NULL;
+        void *left_alone = NULL;
+        pthread_join(spawn(submit_there, &copy), &left_alone);
+        assert_true(left_alone);
+        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        reference_copy(&copy);
+        assert_pool(device);
+
+        pool_refill(copy.src);
+        assert_copy(&copy);
+        void *current = NULL;
+        assert_cuda(cuda.cuCtxGetCurrent(&current));
+        assert_ptr_equal(current, rig.primary);
+    }
+    assert_int_equal(fake.get("devices_touched"), 1 << 1);
+}
+
+TEST(a_stream_of_another_device_is_refused)
+{
+    request copy = whole_copy(pool_on(second_device(), 4, KIB), pool_new(PINNED, 4, 1, KIB));
+    assert_refused(&copy, KVF_ERROR_INVALID, "device 1");
+}
+
+TEST(a_copy_between_two_devices_is_exact)
+{
+    request copy = whole_copy(pool_on(second_device(), 40, KIB), pool_new(ON_DEVICE, 40, 1, KIB));
+    copy.dst_ids.values = random_ids(40, 40);
+    copy.options.stream = NULL;
+    assert_copy(&copy);
+}
+
+TEST(one_failed_copy_does_not_take_the_engine_down)
+{
+    request copies[3];
+    kvf_ticket *tickets[3];
+    for (int i = 0; i < 3; i++) {
+        copies[i] = scattered_load(16, 4 * KIB);
+    }
+    gate *closed = gate_close(rig.stream);
+    fake.fail_call("cuMemcpyBatchAsync", 2, 1, KVF_CU_INVALID_VALUE);
+    for (int i = 0; i < 3; i++) {
+        assert_ok(submit(&copies[i], &tickets[i]));
+        keep(tickets[i]);
+    }
+    gate_open(closed);
+    assert_ok(kvf_ticket_wait(tickets[0], PATIENCE));
+    assert_error(kvf_ticket_wait(tickets[1], PATIENCE), KVF_ERROR_DRIVER, "INVALID_VALUE");
+    assert_int_equal(ticket_info(tickets[1]).failed_count, 16);
+    assert_ok(kvf_ticket_wait(tickets[2], PATIENCE));
+    for (int i = 0; i < 3; i++) {
+        assert_rest_arrived(&copies[i], tickets[i]);
+    }
+}
+
+/* Returns whether the fault was delivered. Whatever is reported must be true, and final. */
+static bool copy_with_fault(request *copy, const char *call, int64_t nth)
+{
+    kvf_ticket *ticket = NULL;
+    int64_t injected = fake.get("injected");
+    fake.fail_call(call, nth, call == NULL ? 1 : INT32_MAX, UNKNOWN_ERROR);
+    kvf_status status = submit(copy, &ticket);
+    fake.fail_call(call, 1, 0, 0);
+    if (status == KVF_OK) {
+        status = kvf_ticket_wait(ticket, PATIENCE);
+        require(status == KVF_OK || status == KVF_ERROR_DRIVER, "it is %s",
+                kvf_status_name(status));
+        assert_int_equal(status != KVF_OK, ticket_info(ticket).failed_count != 0);
+        assert_rest_arrived(copy, ticket);
+        kvf_ticket_release(ticket);
+    } else {
+        assert_pool(copy->dst);
+    }
+    pool_refill(copy->dst);
+    assert_cuda(cuda.cuStreamSynchronize(copy->options.stream));
+    assert_pool(copy->dst);
+    return fake.get("injected") != injected;
+}
+
+/* With no name, one call fails. With one, that call keeps failing to the end of the submit. */
+static void fail_each_call_in_turn(void *stream, const char *call)
+{
+    EACH_WAY(path)
+    {
+        request copy = copy_along(path, 10, 8 * KIB);
+        copy.options.stream = stream;
+        for (int64_t nth = 1, delivered = true; delivered; nth++) {
+            describe_case("to %s from %s by %s, call %lld", kind_name(path->dst),
+                          kind_name(path->src), kvf_route_name(path->route), (long long)nth);
+            delivered = copy_with_fault(&copy, call, nth);
+            assert_copy(&copy);
+        }
+    }
+}
+
+TEST(any_one_driver_call_of_a_copy_may_fail)
+{
+    fail_each_call_in_turn(rig.stream, NULL);
+}
+
+TEST(any_one_driver_call_on_the_null_stream_may_fail)
+{
+    fail_each_call_in_turn(KVF_NULL_STREAM, NULL);
+}
+
+TEST(the_calls_that_order_a_stream_may_keep_failing)
+{
+    fail_each_call_in_turn(rig.stream, "cuStreamWaitValue32");
+    fail_each_call_in_turn(rig.stream, "cuStreamWriteValue32");
+    fail_each_call_in_turn(KVF_NULL_STREAM, "cuEventRecord");
+    fail_each_call_in_turn(KVF_NULL_STREAM, "cuStreamWaitEvent");
+}
+
+TEST(any_one_driver_call_of_the_set_up_may_fail)
+{
+    model_pool *device = pool_describe(ON_DEVICE, 10, 1, 8 * KIB);
+    model_pool *host = pool_describe(PAGEABLE, 10, 1, 8 * KIB);
+    request copy = whole_copy(device, host);
+    for (int64_t nth = 1, delivered = true; delivered; nth++) {
+        describe_case("call %lld", (long long)nth);
+        use_context(small_staging());
+        int64_t injected = fake.get("injected");
+        fake.fail_call(NULL, nth, 1, UNKNOWN_ERROR);
+        if (pool_try_open(device, 0, NULL) != KVF_OK) {
+            pool_open(device, 0);
+        }
+        pool_open(host, 0);
+        fake.fail_call(NULL, 1, 0, 0);
+        delivered = fake.get("injected") != injected;
+        pool_refill(host);
+        assert_copy(&copy);
+    }
+}
+
+TEST(a_device_with_no_room_for_staging_gives_an_error_or_another_route)
+{
+    need_kernels();
+    request copy = copy_along(&(way){ON_DEVICE, PINNED, KVF_ROUTE_STAGED}, 64, 8 * KIB);
+    fake.fail_call("cuMemAlloc", 1, 1000, KVF_CU_OUT_OF_MEMORY);
+    assert_refused(&copy, KVF_ERROR_NO_MEMORY, "OUT_OF_MEMORY");
+    fake.fail_call("cuMemAlloc", 1, 0, 0);
+    assert_copy(&copy);
+}
+
+TEST(a_lost_device_is_fatal_and_releases_every_waiter)
+{
+    EACH_WAY(path)
+    {
+        set_device_up();
+        request copy = copy_along(path, 10, 16 * KIB);
+        gate *closed = gate_close(rig.stream);
+        kvf_ticket *tickets[] = {keep(start(&copy)), keep(start(&copy))};
+        fake.lose_device(0);
+        for (size_t i = 0; i < COUNT_OF(tickets); i++) {
+            assert_error(kvf_ticket_wait(tickets[i], PATIENCE), KVF_ERROR_DEVICE_LOST, "ILLEGAL");
+            assert_int_equal(ticket_info(tickets[i]).failed_count, 10);
+        }
+        assert_error(submit(&copy, NULL), KVF_ERROR_DEVICE_LOST, "lost");
+        request on_host = whole_copy(pool_new(PAGEABLE, 2, 1, 64), pool_new(IN_FILE, 2, 1, 64));
+        assert_copy(&on_host);
+        gate_open(closed);
+        assert_ok(destroy_context());
+        assert_int_equal(cuda.cuStreamSynchronize(rig.stream), ILLEGAL_ADDRESS);
+        assert_int_equal(fake.get("violations"), 0);
+        fake.reset();
+        assert_cuda(extra.cuCtxSynchronize());
+        use_context(small_staging());
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(one_binary_does_not_segfault_on_cuda_13_or_fail_to_load_before_12_8),
+        CASE(a_driver_that_cannot_be_used_leaves_the_host_working),
+        CASE(copies_that_touch_no_device_make_no_device_busy),
+        CASE(big_batches_are_split_and_a_switch_turns_the_batch_call_off),
+        CASE(a_batch_call_that_is_not_supported_falls_back_to_single_copies),
+        CASE(kernels_that_do_not_load_leave_the_other_routes),
+        CASE(every_kernel_obeys_the_block_cap),
+        CASE(the_no_kernel_mode_holds_on_every_way),
+        CASE(no_worker_wastes_memory_on_gpu_0),
+        CASE(a_stream_of_another_device_is_refused),
+        CASE(a_copy_between_two_devices_is_exact),
+        CASE(one_failed_copy_does_not_take_the_engine_down),
+        CASE(any_one_driver_call_of_a_copy_may_fail),
+        CASE(any_one_driver_call_on_the_null_stream_may_fail),
+        CASE(the_calls_that_order_a_stream_may_keep_failing),
+        CASE(any_one_driver_call_of_the_set_up_may_fail),
+        CASE(a_device_with_no_room_for_staging_gives_an_error_or_another_route),
+        CASE(a_lost_device_is_fatal_and_releases_every_waiter),
+    };
+    return run_suite("driver_faults", FAKE_DRIVER, tests, COUNT_OF(tests));
+}
