@@ -107,7 +107,10 @@ static kvf_status attach(kvf_context *context, int ordinal)
     kvf_lanes_init(&device->host_lanes, KVF_HOST, context->settings.host_staging_bytes);
     kvf_status status = set_up(device);
     if (status != KVF_OK) {
-        release_resources(device);
+        /* The records come first: without them there is nothing, maybe not even a context. */
+        if (device->records.registered) {
+            release_resources(device);
+        }
         free_device(device);
         return status;
     }
