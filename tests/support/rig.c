@@ -199,6 +199,18 @@ static bool find_fake_controls(void)
            find_control(library, "kvf_fake_reset", &fake.reset);
 }
 
+/* The driver loads its own fill and copy kernels at first use, which may wait for a held stream. */
+static bool warm_up(void)
+{
+    uint64_t memory = 0;
+    int error = cuda.cuMemAlloc(&memory, 2 * MIB);
+    for (uint64_t bytes = 8; error == 0 && bytes <= MIB; bytes *= 16) {
+        error = extra.cuMemsetD8Async(memory, 0, bytes, rig.side_stream) |
+                cuda.cuMemcpyAsync(memory + MIB, memory, bytes, rig.side_stream);
+    }
+    return (error | cuda.cuStreamSynchronize(rig.side_stream) | cuda.cuMemFree(memory)) == 0;
+}
+
 /* The primary context is held until the process ends, because making it anew is slow. */
 static bool start_device(void)
 {
@@ -216,7 +228,7 @@ static bool start_device(void)
         return false;
     }
     memset(rig.words, 0, word_bytes);
-    return true;
+    return warm_up();
 }
 
 static const char *setting(const char *name, const char *otherwise)
@@ -235,6 +247,8 @@ int run_suite(const char *name, suite_needs needs, const struct CMUnitTest *test
 
     if (needs != NO_DRIVER) {
         char why[256] = "this suite needs the fake driver";
+        /* Streams share 8 hardware queues by default, and tests hold streams still on purpose. */
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
         rig.has_device = kvf_cuda_driver_load(&cuda, why, sizeof why);
         rig.is_fake = rig.has_device && find_fake_controls();
         if (!rig.has_device || (needs == FAKE_DRIVER && !rig.is_fake)) {
