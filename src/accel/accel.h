@@ -52,6 +52,9 @@ typedef struct kvf_accel_ops {
     /* These act on the device that the thread has entered. */
     kvf_status (*allocate)(kvf_accel *accel, uint64_t bytes, uint64_t *address);
     void (*release)(kvf_accel *accel, uint64_t address);
+    /* Zeroed, in whole pages. NULL where the library should map memory itself and pin that. */
+    kvf_status (*allocate_pinned)(kvf_accel *accel, uint64_t bytes, kvf_range *range);
+    void (*release_pinned)(kvf_accel *accel, kvf_range range);
     /* KVF_ERROR_RANGE: part of the range is pinned already. */
     kvf_status (*pin)(kvf_accel *accel, kvf_range range);
     void (*unpin)(kvf_accel *accel, uint64_t start);

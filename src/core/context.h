@@ -27,7 +27,8 @@ struct kvf_context {
     char no_accelerator[KVF_MESSAGE_BYTES];
     pthread_mutex_t attach_lock; /* held across driver calls; releasers never take it */
     kvf_device *_Atomic devices[KVF_MAX_DEVICES];
-    _Atomic uint64_t unpinnings; /* when it moves, pools forget what they saw pinned */
+    _Atomic uint32_t record_readers; /* waiters that poll a device's records without the lock */
+    _Atomic uint64_t unpinnings;     /* when it moves, pools forget what they saw pinned */
 
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a job's host work ended, or a pool lost its last user */

@@ -171,6 +171,10 @@ kvf_status kvf_device_order(kvf_device *device, void *waiter, void *leader, void
 
 void kvf_devices_close(kvf_context *context)
 {
+    /* Every copy has ended, so no reader comes back. The driver may own the records' memory. */
+    for (int64_t since = kvf_now(); context->record_readers != 0;) {
+        kvf_pause(since, KVF_MILLISECOND);
+    }
     for (int ordinal = 0; ordinal < KVF_MAX_DEVICES; ordinal++) {
         if (context->devices[ordinal] != NULL) {
             release_resources(context->devices[ordinal]);

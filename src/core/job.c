@@ -234,11 +234,13 @@ static void wait_a_while(const kvf_job *job, int64_t since, int64_t deadline)
         return;
     }
     const kvf_record *record = job->record;
+    context->record_readers++;
     pthread_mutex_unlock(&context->lock);
     int64_t until = (int64_t)kvf_min(deadline, kvf_now() + KVF_MILLISECOND / 10);
     do {
         kvf_pause(since, EAGER_NS);
     } while (record->done == 0 && kvf_now() < until);
+    context->record_readers--;
     pthread_mutex_lock(&context->lock);
 }
 

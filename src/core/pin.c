@@ -37,6 +37,12 @@ static kvf_status pin_own(kvf_device *device, kvf_pinned *pinned)
 
 kvf_status kvf_pinned_create(kvf_device *device, uint64_t bytes, kvf_pinned *pinned)
 {
+    kvf_accel *accel = device->accel;
+    if (accel->ops->allocate_pinned != NULL) {
+        KVF_TRY(accel->ops->allocate_pinned(accel, bytes, &pinned->range));
+        pinned->registered = true;
+        return KVF_OK;
+    }
     int node = -1;
     KVF_TRY(kvf_map_near(device, bytes, &pinned->range, &node));
     kvf_status status = pin_own(device, pinned);
@@ -48,10 +54,14 @@ kvf_status kvf_pinned_create(kvf_device *device, uint64_t bytes, kvf_pinned *pin
 
 void kvf_pinned_unpin(kvf_device *device, kvf_pinned *pinned)
 {
-    if (pinned->registered) {
-        device->accel->ops->unpin(device->accel, pinned->range.start);
-        pinned->registered = false;
+    kvf_accel *accel = device->accel;
+    if (pinned->registered && accel->ops->release_pinned != NULL) {
+        accel->ops->release_pinned(accel, pinned->range);
+        pinned->range = (kvf_range){0};
+    } else if (pinned->registered) {
+        accel->ops->unpin(accel, pinned->range.start);
     }
+    pinned->registered = false;
 }
 
 void kvf_pinned_destroy(kvf_device *device, kvf_pinned *pinned)

@@ -12,6 +12,7 @@ typedef struct kvf_pinned {
 } kvf_pinned;
 
 kvf_status kvf_pinned_create(kvf_device *device, uint64_t bytes, kvf_pinned *pinned);
+/* What the driver allocated is freed by this already. */
 void kvf_pinned_unpin(kvf_device *device, kvf_pinned *pinned);
 void kvf_pinned_destroy(kvf_device *device, kvf_pinned *pinned);
 

@@ -137,6 +137,16 @@ static kvf_status allocate_pinned(kvf_pool_state *pool, kvf_device *device,
     return KVF_OK;
 }
 
+/* It is pinned whole from the start, so it never has to grow. */
+static kvf_status allocate_from_driver(kvf_pool_state *pool, kvf_accel *accel, uint64_t items,
+                                       uint64_t item_bytes)
+{
+    KVF_TRY(accel->ops->allocate_pinned(accel, items * item_bytes, &pool->memory));
+    kvf_count(pool->context, KVF_COUNT_PINNED, pool->memory.end - pool->memory.start);
+    pool->pinned_items = items;
+    return KVF_OK;
+}
+
 static kvf_status allocate_for_device(kvf_pool_state *pool, const kvf_pool_desc *desc,
                                       uint64_t item_bytes)
 {
@@ -145,7 +155,9 @@ static kvf_status allocate_for_device(kvf_pool_state *pool, const kvf_pool_desc 
     KVF_TRY(kvf_device_enter(pool->context, desc->device, &device, &previous));
     pool->device = device->ordinal;
     kvf_status status = KVF_OK;
-    if (pool->place == KVF_HOST) {
+    if (pool->place == KVF_HOST && device->accel->ops->allocate_pinned != NULL) {
+        status = allocate_from_driver(pool, device->accel, desc->items, item_bytes);
+    } else if (pool->place == KVF_HOST) {
         status = allocate_pinned(pool, device, desc, item_bytes);
     } else {
         uint64_t start = 0;
@@ -204,6 +216,11 @@ void kvf_pool_release_memory(kvf_pool_state *pool)
         kvf_pins_undo(device, &pool->pins);
         if (pool->place == KVF_DEVICE && pool->memory.start != 0) {
             accel->ops->release(accel, pool->memory.start);
+        } else if (pool->memory.start != 0 && accel->ops->release_pinned != NULL) {
+            accel->ops->release_pinned(accel, pool->memory);
+            kvf_count(pool->context, KVF_COUNT_PINNED, pool->memory.start - pool->memory.end);
+            pool->context->unpinnings++;
+            pool->memory = (kvf_range){0};
         }
         if (entered) {
             kvf_device_leave(device, previous);
