@@ -10,9 +10,11 @@
  * takes no driver call. */
 typedef struct __attribute__((aligned(64))) kvf_record {
     _Atomic uint32_t done;
-    _Atomic uint32_t reached;  /* by the stream: 1 at the start, then one more for each chunk */
     _Atomic uint32_t released; /* by the host: chunks that it has finished */
     kvf_bad_id bad_id;
+    /* By the stream: 1 at the start, then one more for each chunk. Like `done`, it is aligned for a
+     * vendor whose copy engine writes it. */
+    _Alignas(64) _Atomic uint32_t reached;
 } kvf_record;
 
 struct kvf_device {
