@@ -3,6 +3,7 @@
 # make test   every test; its parts are the test-* targets below
 # make test-engines  the plug-ins, in the engines' released packages (downloads 1 GB once)
 # make lint   clang-format, clang-tidy, ruff and mypy
+# make fuzz   the packed format's CPU codec under libFuzzer, for a minute (needs clang)
 # make wheel  a wheel in dist/
 # Each installs what it lacks with scripts/setup.
 
@@ -11,7 +12,7 @@ PREFIX ?= /usr/local
 export VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 
-FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu')
+FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 # $(call build,folder,options)
 build = cmake -S . -B $(1) $(if $(wildcard $(1)/CMakeCache.txt),,-G Ninja) $(2) $(CMAKE_FLAGS) && \
@@ -20,7 +21,7 @@ strict = -DKVF_TESTS=ON -DKVF_WERROR=ON
 ctest = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error
 
 .NOTPARALLEL:
-.PHONY: all run install wheel clean lint lint-c lint-python with-tests test test-c test-release \
+.PHONY: all run install wheel clean fuzz lint lint-c lint-python with-tests test test-c test-release \
 	test-asan test-tsan test-no-kernels test-install test-python site test-engines
 
 all:
@@ -78,6 +79,12 @@ test-python: site
 test-engines: site
 	scripts/setup test-engines
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest tests/engines $(ARGS)
+
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang -g -O2 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Isrc -Itests \
+		src/codec/*.c tests/codec/*.c -o build/fuzz/codec
+	cd build/fuzz && ./codec -max_total_time=60 -max_len=9000 $(ARGS) corpus
 
 lint: lint-c lint-python
 

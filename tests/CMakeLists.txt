@@ -56,6 +56,7 @@ endfunction()
 
 kvf_add_suite(bad_input none)
 kvf_add_suite(host none)
+kvf_add_suite(codec none SOURCES codec/fuzz.c codec/samples.c)
 kvf_add_suite(routes fake gpu)
 kvf_add_suite(streams fake gpu)
 kvf_add_suite(pinning fake gpu WRAP fopen64 syscall)

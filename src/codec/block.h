@@ -1,0 +1,26 @@
+/* Packs and unpacks one block on the CPU. */
+#ifndef KVF_CODEC_BLOCK_H
+#define KVF_CODEC_BLOCK_H
+
+#include "codec/stages.h"
+
+typedef struct kvf_codec {
+    const kvf_stages *stages;
+    uint32_t code;
+} kvf_codec;
+
+/* With the fastest stages that the processor can run. */
+kvf_codec kvf_codec_for(uint32_t code);
+
+/* Packs 1 to kvf_block_bytes bytes. Writes the whole head, and returns how much of the tail. */
+uint32_t kvf_pack_block(kvf_codec codec, uint8_t *head, uint8_t *tail, const uint8_t *raw,
+                        uint32_t bytes);
+
+/* False: the block is damaged, and `raw` holds unspecified bytes. */
+bool kvf_unpack_block(kvf_codec codec, uint8_t *raw, uint32_t bytes, const uint8_t *head,
+                      const uint8_t *tail);
+
+/* How much of its tail the block with this untrusted head needs. */
+uint32_t kvf_block_spill(uint32_t code, uint32_t bytes, const uint8_t *head);
+
+#endif

@@ -1,0 +1,50 @@
+/* The loops of the CPU codec, once for each instruction set. All give the same bytes. */
+#ifndef KVF_CODEC_STAGES_H
+#define KVF_CODEC_STAGES_H
+
+#include <stdbool.h>
+
+#include "codec/format.h"
+
+/* A stage may read or write this far past the end of the unary codes. */
+#define KVF_STAGE_SLACK 16
+
+/* A block between its two forms. */
+typedef struct kvf_block_work {
+    uint32_t code, groups;
+    uint8_t symbols[KVF_BLOCK_VALUES];
+    uint8_t stream[KVF_MAX_SLOT_BYTES + KVF_STAGE_SLACK];
+} kvf_block_work;
+
+typedef struct kvf_stages {
+    uint32_t (*checksum)(const uint8_t *raw, uint32_t bytes);
+    /* Between whole groups of values, and their symbols and records. */
+    void (*split)(kvf_block_work *work, const uint8_t *raw);
+    void (*join)(const kvf_block_work *work, uint8_t *raw);
+    /* Writes the parities, unary codes and escapes into a stream that has its table, and is zero
+     * after the records. */
+    void (*encode)(kvf_block_work *work, uint32_t unary_words);
+    /* Reads the symbols, before escapes, from unary codes that hold one set bit for each.
+     * False: a code is too long. */
+    bool (*decode)(kvf_block_work *work);
+} kvf_stages;
+
+extern const kvf_stages kvf_scalar_stages;
+
+/* NULL where the processor lacks AVX2 or BMI2. */
+const kvf_stages *kvf_avx2_stages(void);
+
+static inline uint32_t kvf_record_at(const kvf_block_work *work, uint32_t group)
+{
+    return KVF_RECORDS_AT + group * kvf_record_bytes(work->code);
+}
+
+static inline uint8_t *kvf_put_escape(uint8_t *escape, uint32_t value, uint8_t symbol)
+{
+    escape[0] = (uint8_t)value;
+    escape[1] = (uint8_t)(value >> 8);
+    escape[2] = symbol;
+    return escape + KVF_ESCAPE_BYTES;
+}
+
+#endif
