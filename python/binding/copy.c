@@ -331,6 +331,7 @@ typedef struct SpanSide {
     kvf_spans spans;
     Integers starts, wide_fds;
     int32_t *fds;
+    bool unplaced; /* its place is that of its first address */
 } SpanSide;
 
 static bool parse_list(PyObject *value, const char *name, size_t count, Integers *list)
@@ -374,7 +375,8 @@ static bool parse_spans(PyObject *value, const char *name, size_t count, SpanSid
     }
     bool is_dst = name[0] == 'd';
     PyObject *place_name = PyTuple_GetItem(value, 0), *fds = PyTuple_GetItem(value, 2);
-    int place = choose(place_name, places, LENGTH(places));
+    side->unplaced = !is_given(place_name);
+    int place = side->unplaced ? KVF_HOST : choose(place_name, places, LENGTH(places));
     if (place < 0) {
         return fail_argument(is_dst ? "dst.place" : "src.place", "host, device or file",
                              place_name);
@@ -390,23 +392,28 @@ static bool parse_spans(PyObject *value, const char *name, size_t count, SpanSid
     return !is_given(fds) || parse_fds(fds, is_dst ? "dst.fds" : "src.fds", count, side);
 }
 
-/* The device whose current stream the copy takes, or -1. */
-static int device_of_spans(Context *context, const SpanSide *sides)
+/* Places the unplaced sides. Returns the device whose current stream the copy takes, or -1. */
+static int locate_spans(Context *context, SpanSide *sides, bool needs_device)
 {
-    const SpanSide *side = &sides[sides[0].spans.place == KVF_DEVICE ? 0 : 1];
-    kvf_address_info info = {.size = sizeof info, .device = -1};
-    if (side->spans.place == KVF_DEVICE && side->starts.count > 0 && !context->closed) {
-        PyThreadState *thread = context_begin_call(context);
-        kvf_address_query(context->handle, side->spans.starts[0], &info);
-        context_end_call(context, thread);
+    int device = -1;
+    for (SpanSide *side = sides; side < sides + 2; side++) {
+        bool names_device = needs_device && device < 0 && side->spans.place == KVF_DEVICE;
+        if ((side->unplaced || names_device) && side->starts.count > 0 && !context->closed) {
+            kvf_address_info info = {.size = sizeof info, .device = -1};
+            PyThreadState *thread = context_begin_call(context);
+            kvf_address_query(context->handle, side->spans.starts[0], &info);
+            context_end_call(context, thread);
+            side->spans.place = side->unplaced ? info.place : side->spans.place;
+            device = device < 0 ? info.device : device;
+        }
     }
-    return info.device;
+    return device;
 }
 
-static PyObject *submit_spans(Context *context, PyObject *const *values, const SpanSide *sides,
+static PyObject *submit_spans(Context *context, PyObject *const *values, SpanSide *sides,
                               const Integers *sizes)
 {
-    int device = is_given(values[STREAM]) ? -1 : device_of_spans(context, sides);
+    int device = locate_spans(context, sides, !is_given(values[STREAM]));
     kvf_copy_options options;
     if (!parse_options(context, values, device, &options)) {
         return NULL;

@@ -50,9 +50,12 @@ C_PLANE = struct.Struct("8Q")
 
 
 class Spans(NamedTuple):
-    """One side of Context.copy_spans: addresses, or offsets with one descriptor or one each."""
+    """One side of Context.copy_spans: addresses, or offsets with one descriptor or one each.
 
-    place: Place
+    With a place of None, it is the place of the first address.
+    """
+
+    place: Place | None
     starts: Integers
     fds: int | Integers | None = None
 

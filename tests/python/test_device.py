@@ -126,6 +126,8 @@ def test_device_spans(gpu, rig):
     rig.stored[:] = 0
     gpu.copy_spans(Spans("host", [to + 3]), Spans("device", [source]), [5]).wait()
     assert rig.stored[0, :9].tolist() == [0] * 3 + [0x11] * 5 + [0]
+    gpu.copy_spans(Spans(None, [to]), Spans(None, [source]), [2]).wait()
+    assert rig.stored[0, :3].tolist() == [0x11, 0x11, 0]
 
 
 @pytest.mark.parametrize(
