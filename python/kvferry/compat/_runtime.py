@@ -13,6 +13,9 @@ from kvferry._native import failures
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+# An engine's own copies fail across two registrations, and it does not know where ours would meet.
+_PIN_CHUNK_BYTES = 1 << 40
+
 _context: Context | None = None
 _lock = threading.Lock()
 _failures_seen = 0
@@ -31,7 +34,7 @@ def context() -> Context:
     global _context
     if _context is None:
         with _lock:
-            _context = _context or Context()
+            _context = _context or Context(pin_chunk_bytes=_PIN_CHUNK_BYTES)
     return _context
 
 

@@ -1,0 +1,141 @@
+"""vLLM's block copies: those of its simple CPU offload, and the two swap operators."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kvferry import _streams
+from kvferry._errors import InvalidError
+from kvferry._types import Place, Spans
+from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
+from kvferry.compat._engines import rebind, require_version
+from kvferry.compat._runtime import context, drop_in, synchronize
+from kvferry.compat._tensors import Tensor, borrow, copy_items, describe, records, rows
+
+# Accepted, and not told apart: a source is always read in stream order.
+CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1
+CU_MEMCPY_SRC_ACCESS_ORDER_ANY = 3
+
+_unpinners: dict[int, Callable[[], object]] = {}
+
+
+class BatchMemcpyParams(NamedTuple):
+    caches: Caches
+    stream_handle: int
+
+
+@drop_in
+def pin_tensor(tensor: Tensor) -> None:
+    """Pin in place, as one registration, until unpin_tensor or until the memory is freed."""
+    if not tensor.is_cpu or not tensor.is_contiguous():
+        raise InvalidError(f"cannot pin {describe(tensor)} on {tensor.device}")
+    address = tensor.data_ptr()
+    if address in _unpinners:
+        raise InvalidError(f"the tensor at {address:#x} is already pinned")
+    pool = borrow("tensor", [records("tensor", tensor, 1).view(1, -1)], pin=True)
+
+    def unpin() -> None:
+        _unpinners.pop(address, None)
+        pool.close()
+
+    _unpinners[address] = weakref.finalize(tensor.untyped_storage(), unpin)
+
+
+@drop_in
+def unpin_tensor(tensor: Tensor) -> None:
+    unpin = _unpinners.get(tensor.data_ptr())
+    if unpin is None:
+        raise InvalidError(f"pin_tensor has not pinned the tensor at {tensor.data_ptr():#x}")
+    synchronize()
+    unpin()
+
+
+@drop_in
+def build_params(
+    src_caches: Mapping[str, Tensor],
+    dst_caches: Mapping[str, Tensor],
+    stream: Any,
+    src_access_order: int = CU_MEMCPY_SRC_ACCESS_ORDER_ANY,
+) -> BatchMemcpyParams:
+    handle = _streams.handle(0 if stream is None else stream)
+    return BatchMemcpyParams(pair_caches(src_caches, dst_caches), handle)
+
+
+@drop_in
+def copy_blocks(
+    src_block_ids: Sequence[int], dst_block_ids: Sequence[int], params: BatchMemcpyParams
+) -> None:
+    """On the stream that build_params was given, not the current one."""
+    (dst, src, on_host, tensors), stream = params
+    ticket = context().copy(dst, dst_block_ids, src, src_block_ids, stream=stream, keep=tensors)
+    if on_host:
+        ticket.wait()
+
+
+@drop_in
+def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
+    if not block_mapping.is_cpu or block_mapping.ndim != 2 or block_mapping.shape[1] != 2:
+        raise InvalidError(
+            f"block_mapping must be [blocks, 2] on the CPU, not {describe(block_mapping)} on "
+            f"{block_mapping.device}"
+        )
+    pairs, size = block_mapping.numpy(), (block_size_in_bytes,)
+    copy_items((rows, (dst,), size), pairs[:, 1], (rows, (src,), size), pairs[:, 0])
+
+
+@drop_in
+def swap_blocks_batch(
+    src_ptrs: Tensor, dst_ptrs: Tensor, sizes: Tensor, is_src_access_order_any: bool = False
+) -> None:
+    """Each entry may have its own direction. A batch with only one is the fast case."""
+    if not has_accelerator():
+        context().copy_spans(Spans("host", dst_ptrs), Spans("host", src_ptrs), sizes).wait()
+        return
+    try:
+        context().copy_spans(Spans(None, dst_ptrs), Spans(None, src_ptrs), sizes)
+    except InvalidError:
+        if not _copy_by_direction(src_ptrs, dst_ptrs, sizes):
+            raise
+
+
+def _copy_by_direction(src_ptrs: Tensor, dst_ptrs: Tensor, sizes: Tensor) -> bool:
+    """False, with nothing done, unless the batch has several directions."""
+    lists = (dst_ptrs, src_ptrs, sizes)
+    if not all(t.is_cpu and t.shape == (sizes.numel(),) and t.dtype.itemsize == 8 for t in lists):
+        return False
+    locate = context().address_info
+    groups: dict[tuple[Place, Place], list[tuple[int, int, int]]] = defaultdict(list)
+    for dst, src, size in zip(*[t.tolist() for t in lists], strict=True):
+        groups[locate(dst).place, locate(src).place].append((dst, src, size))
+    if len(groups) < 2:
+        return False
+    for (to, of), entries in groups.items():
+        dsts, srcs, lengths = zip(*entries, strict=True)
+        context().copy_spans(Spans(to, dsts), Spans(of, srcs), lengths)
+    return True
+
+
+def _select_swap_blocks_fn(*_: object, **__: object) -> Callable[..., None]:
+    return swap_blocks_batch
+
+
+def require_vllm() -> None:
+    require_version("vllm", "0.35")
+
+
+def install() -> Callable[[], None]:
+    """Put these calls in place of vLLM's in this process. Returns the call that undoes it."""
+    require_vllm()
+    modules: dict[str, tuple[Callable[..., object], ...]] = {
+        "vllm._custom_ops": (swap_blocks, swap_blocks_batch),
+        "vllm.utils.host_memory": (pin_tensor, unpin_tensor),
+        "vllm.v1.simple_kv_offload.cuda_mem_ops": (build_params, copy_blocks),
+        # It would send small loads to a Triton kernel.
+        "vllm.v1.kv_offload.cpu.gpu_worker": (_select_swap_blocks_fn,),
+    }
+    with contextlib.ExitStack() as undo:
+        for module, calls in modules.items():
+            undo.callback(rebind(module, {call.__name__: call for call in calls}))
+        return undo.pop_all().close

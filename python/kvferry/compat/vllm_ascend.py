@@ -1,0 +1,107 @@
+"""vllm-ascend's block copies, on whichever accelerator holds the tensors."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from kvferry._errors import InvalidError
+from kvferry._types import Place, Spans
+from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
+from kvferry.compat._engines import rebind, require_version
+from kvferry.compat._runtime import context, drop_in
+from kvferry.compat._tensors import Tensor
+
+DIRECTION_H2D, DIRECTION_D2H, DIRECTION_D2D = 0, 1, 2
+
+_PLACES: dict[int, tuple[Place, Place]] = {
+    DIRECTION_H2D: ("host", "device"),
+    DIRECTION_D2H: ("device", "host"),
+    DIRECTION_D2D: ("device", "device"),
+}
+
+
+class BatchMemcpyParams(NamedTuple):
+    caches: Caches
+    direction: int
+
+
+def _places(direction: int) -> tuple[Place, Place]:
+    """Of the source and the destination. With no accelerator, all memory is the host's."""
+    if direction not in _PLACES:
+        raise InvalidError(f"direction must be 0 (H2D), 1 (D2H) or 2 (D2D), not {direction!r}")
+    return _PLACES[direction] if has_accelerator() else ("host", "host")
+
+
+def _npu_stream() -> int | None:
+    """None leaves the choice to the binding, which knows CUDA's."""
+    npu = vars(sys.modules["torch"]).get("npu")  # a failing getattr on torch takes microseconds
+    return npu.current_stream().npu_stream if npu else None
+
+
+@drop_in
+def build_params(
+    src_caches: Mapping[str, Tensor], dst_caches: Mapping[str, Tensor], direction: int
+) -> BatchMemcpyParams:
+    caches, wanted = pair_caches(src_caches, dst_caches), _places(direction)
+    if (caches.src.place, caches.dst.place) != wanted:
+        raise InvalidError(
+            f"direction {direction} is {' to '.join(wanted)}, but the caches are "
+            f"{caches.src.place} to {caches.dst.place}"
+        )
+    return BatchMemcpyParams(caches, direction)
+
+
+@drop_in
+def copy_blocks(
+    src_block_ids: Sequence[int], dst_block_ids: Sequence[int], params: BatchMemcpyParams
+) -> None:
+    """On the current stream."""
+    if len(src_block_ids) != len(dst_block_ids):
+        raise AssertionError(f"{len(src_block_ids)} source blocks, but {len(dst_block_ids)} places")
+    dst, src, on_host, tensors = params.caches
+    ticket = context().copy(
+        dst, dst_block_ids, src, src_block_ids, stream=_npu_stream(), keep=tensors
+    )
+    if on_host:
+        ticket.wait()
+
+
+@drop_in
+def swap_blocks_batch(
+    x: Tensor, y: Tensor, z: Tensor, direction: int, prefer_small_async: bool = False
+) -> None:
+    """Copy z[i] bytes from the address x[i] to y[i], on the current stream."""
+    of, to = _places(direction)
+    ticket = context().copy_spans(Spans(to, y), Spans(of, x), z, stream=_npu_stream())
+    if to == of == "host":
+        ticket.wait()
+
+
+def install_operator() -> Callable[[], None]:
+    """Make torch.ops._C_ascend.swap_blocks_batch ours. Returns the call that undoes it."""
+    import torch
+
+    # The namespace looks an operator up only when it has no attribute of that name.
+    operators = vars(torch.ops._C_ascend)
+    previous = operators.get("swap_blocks_batch")
+    operators["swap_blocks_batch"] = swap_blocks_batch
+
+    def undo() -> None:
+        operators.pop("swap_blocks_batch", None)
+        if previous is not None:
+            operators["swap_blocks_batch"] = previous
+
+    return undo
+
+
+def install() -> Callable[[], None]:
+    """Put these calls in place of vllm-ascend's. Returns the call that undoes it."""
+    version = require_version("vllm-ascend", "0.23", "0.35")
+    with contextlib.ExitStack() as undo:
+        undo.callback(install_operator())
+        # Later versions move this module, and then drop it. They reach us through the operator.
+        if version.startswith("0.23."):
+            names = {"build_params": build_params, "copy_blocks": copy_blocks}
+            undo.callback(rebind("vllm_ascend.simple_kv_offload.npu_mem_ops", names))
+        return undo.pop_all().close
