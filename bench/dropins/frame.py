@@ -1,7 +1,10 @@
 """What a case of the drop-in benchmark is, and how it is timed."""
 
 import dataclasses
+import functools
+import importlib
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,6 +42,16 @@ def noise(*shape: int, device: str = DEVICE) -> Any:
     if device == DEVICE:
         return values
     return torch.empty(shape, dtype=torch.uint8, pin_memory=True).copy_(values)
+
+
+@functools.cache
+def import_peer(module: str) -> Any:
+    """An engine's module, or None where it cannot run."""
+    try:
+        return importlib.import_module(module) if DEVICE == "cuda" else None
+    except Exception as error:
+        print(f"no peer {module}: {error!r:.300}", file=sys.stderr)
+        return None
 
 
 def _drain() -> None:

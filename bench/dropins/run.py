@@ -23,6 +23,8 @@ COLUMNS = ("call", "request", "drop-in", "of native", "replaces", "its time", "g
 
 def run_here(engine: str, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
+    if DEVICE == "cuda":  # engines copy on a stream of their own, which batch calls require
+        torch.cuda.set_stream(torch.cuda.Stream())
     with options.rows.open("w") as rows:
         for case in importlib.import_module(f"{engine}_cases").cases(options.mib << 20):
             print(json.dumps(measure(case, options.rounds)), file=rows, flush=True)
