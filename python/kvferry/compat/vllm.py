@@ -3,12 +3,12 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kvferry import _streams
 from kvferry._errors import InvalidError
-from kvferry._types import Place, Spans
+from kvferry._types import Integers, Spans
 from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
 from kvferry.compat._engines import rebind, require_version
 from kvferry.compat._runtime import context, drop_in, synchronize
@@ -17,6 +17,8 @@ from kvferry.compat._tensors import Tensor, borrow, copy_items, describe, record
 # Accepted, and not told apart: a source is always read in stream order.
 CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1
 CU_MEMCPY_SRC_ACCESS_ORDER_ANY = 3
+
+_Entry = tuple[int, int, int]
 
 _unpinners: dict[int, Callable[[], object]] = {}
 
@@ -89,32 +91,35 @@ def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mappin
 def swap_blocks_batch(
     src_ptrs: Tensor, dst_ptrs: Tensor, sizes: Tensor, is_src_access_order_any: bool = False
 ) -> None:
-    """Each entry may have its own direction. A batch with only one is the fast case."""
-    if not has_accelerator():
-        context().copy_spans(Spans("host", dst_ptrs), Spans("host", src_ptrs), sizes).wait()
-        return
+    """Entries may repeat, and differ in direction. A batch that does neither is the fast case."""
     try:
-        context().copy_spans(Spans(None, dst_ptrs), Spans(None, src_ptrs), sizes)
+        _submit(dst_ptrs, src_ptrs, sizes)
     except InvalidError:
-        if not _copy_by_direction(src_ptrs, dst_ptrs, sizes):
+        lists = (dst_ptrs, src_ptrs, sizes)
+        if not all(t.is_cpu and t.shape == (sizes.numel(),) and t.itemsize == 8 for t in lists):
             raise
+        # Layers that share their KV cache are listed once each.
+        entries = list(dict.fromkeys(zip(*[t.tolist() for t in lists], strict=True)))
+        try:
+            _submit(*zip(*entries, strict=True))
+        except InvalidError:
+            for group in _by_direction(entries):
+                _submit(*zip(*group, strict=True))
 
 
-def _copy_by_direction(src_ptrs: Tensor, dst_ptrs: Tensor, sizes: Tensor) -> bool:
-    """False, with nothing done, unless the batch has several directions."""
-    lists = (dst_ptrs, src_ptrs, sizes)
-    if not all(t.is_cpu and t.shape == (sizes.numel(),) and t.dtype.itemsize == 8 for t in lists):
-        return False
+def _submit(dst: Integers, src: Integers, sizes: Integers) -> None:
+    on_host = not has_accelerator()
+    ticket = context().copy_spans(Spans(None, dst), Spans(None, src), sizes)
+    if on_host:
+        ticket.wait()
+
+
+def _by_direction(entries: list[_Entry]) -> Iterable[list[_Entry]]:
     locate = context().address_info
-    groups: dict[tuple[Place, Place], list[tuple[int, int, int]]] = defaultdict(list)
-    for dst, src, size in zip(*[t.tolist() for t in lists], strict=True):
+    groups = defaultdict(list)
+    for dst, src, size in entries:
         groups[locate(dst).place, locate(src).place].append((dst, src, size))
-    if len(groups) < 2:
-        return False
-    for (to, of), entries in groups.items():
-        dsts, srcs, lengths = zip(*entries, strict=True)
-        context().copy_spans(Spans(to, dsts), Spans(of, srcs), lengths)
-    return True
+    return groups.values()
 
 
 def _select_swap_blocks_fn(*_: object, **__: object) -> Callable[..., None]:

@@ -167,6 +167,18 @@ def test_a_batch_may_mix_directions(order):
     assert_equal(device, device_values)
 
 
+def test_an_entry_may_repeat_but_two_may_not_share_a_destination():
+    source, expected = noise(2, 16), noise(2, 16)
+    src, dst = pinned(source), on_device(expected)
+    entries = torch.tensor([[src[i].data_ptr(), dst.data_ptr(), 32] for i in (0, 1, 1)])
+    with pytest.raises(RuntimeError, match=r"^swap_blocks_batch: "):
+        vllm.swap_blocks_batch(*entries.T)
+    assert_equal(dst, expected)
+    vllm.swap_blocks_batch(*entries[1:].T)
+    expected[0] = source[1]
+    assert_equal(dst, expected)
+
+
 def test_the_operator_is_replaced_and_put_back():
     undo = vllm_ascend.install_operator()
     assert torch.ops._C_ascend.swap_blocks_batch is vllm_ascend.swap_blocks_batch
