@@ -13,6 +13,7 @@
 
 typedef struct kvf_device kvf_device;
 typedef struct kvf_pool_state kvf_pool_state;
+typedef struct kvf_room kvf_room;
 typedef struct kvf_ticket kvf_job;
 
 typedef enum kvf_work_kind { KVF_COPYING, KVF_READING, KVF_WRITING, KVF_WORK_KINDS } kvf_work_kind;
@@ -45,6 +46,7 @@ struct kvf_context {
     kvf_status sticky_status;
     char sticky_message[KVF_MESSAGE_BYTES];
 
+    kvf_room *_Atomic spare_room; /* for the lists of the next long request */
     kvf_workers workers[KVF_WORK_KINDS];
     kvf_watcher watcher;
     kvf_io_state io;

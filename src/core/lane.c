@@ -8,7 +8,7 @@
 #define DEVICE_LANES 2
 #define DEVICE_SLOTS 7
 #define HOST_LANES 7
-#define HOST_SLOTS 4
+#define HOST_SLOTS 8
 #define SLOT_ALIGNMENT (4 * KVF_KIB)
 
 void kvf_lanes_init(kvf_lanes *lanes, kvf_place place, uint64_t staging_bytes)

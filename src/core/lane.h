@@ -6,7 +6,7 @@
 #include "core/pin.h"
 
 #define KVF_MAX_LANES 7
-#define KVF_MAX_SLOTS 7
+#define KVF_MAX_SLOTS 8
 
 typedef struct kvf_lane {
     pthread_mutex_t enqueuing; /* held while a copy is put on its stream */

@@ -108,13 +108,15 @@ static void gather_facts(kvf_feed *feed)
     facts->no_kernels = (job->options.flags & KVF_COPY_NO_KERNELS) != 0
                             ? "the copy asks for no kernels"
                             : feed->device->no_kernels;
-    if (far->ids != NULL && !far->indirect) {
+    bool far_known = far->ids != NULL && !far->indirect;
+    bool near_known = near->ids != NULL && !near->indirect;
+    if (far_known && far->place == KVF_HOST) {
         facts->far_pieces = kvf_estimate_pieces(request, !request->far);
     }
-    if (near->ids != NULL && !near->indirect) {
+    if (near_known && far->place != KVF_DEVICE) {
         facts->near_pieces = kvf_estimate_pieces(request, request->far);
     }
-    if (facts->far_pieces != 0 && facts->near_pieces != 0) {
+    if (far_known && near_known) {
         facts->pieces = kvf_estimate_pieces(request, KVF_NO_RING);
     }
     if (far->place == KVF_HOST) {

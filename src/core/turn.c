@@ -44,10 +44,10 @@ static bool touches(const kvf_footprint *footprint, const kvf_request *request, 
         uint64_t address = 0;
         return kvf_footprint_meets_bytes(footprint, request, which, &address);
     }
-    for (uint32_t i = 0; side->ids != NULL && i < request->count; i += side->runs[i]) {
+    for (uint32_t i = 0; side->ids != NULL && i < request->count; i += kvf_side_run(side, i)) {
         uint64_t id = (uint64_t)side->ids[i];
         if (side->ids[i] >= 0 &&
-            kvf_footprint_meets(footprint, (kvf_range){id, id + side->runs[i]})) {
+            kvf_footprint_meets(footprint, (kvf_range){id, id + kvf_side_run(side, i)})) {
             return true;
         }
     }

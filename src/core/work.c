@@ -223,15 +223,15 @@ static kvf_status make_twin(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
 {
     work->resolved = *work->request;
     work->request = &work->resolved;
-    bool made = true;
+    work->resolved.room = NULL;
+    KVF_TRY(kvf_request_reserve(&work->resolved, work->job->context));
     for (int i = 0; i < KVF_SIDES; i++) {
         kvf_side *side = &work->resolved.sides[i];
-        side->ids = malloc(work->resolved.count * sizeof *side->ids);
-        side->runs = malloc(work->resolved.count * sizeof *side->runs);
-        made &= side->ids != NULL && side->runs != NULL;
+        side->ids = kvf_request_new_list(&work->resolved, sizeof *side->ids);
+        side->runs = NULL;
         work->id_lists[i] = id_lists[i];
     }
-    return made ? KVF_OK : kvf_out_of_memory("the id lists");
+    return KVF_OK;
 }
 
 kvf_status kvf_work_create(kvf_job *job, const kvf_crew *crew, const kvf_ring *ring,
@@ -273,10 +273,7 @@ void kvf_work_free(kvf_work *work)
     if (work == NULL) {
         return;
     }
-    for (int side = 0; side < KVF_SIDES; side++) {
-        free(work->resolved.sides[side].ids);
-        free(work->resolved.sides[side].runs);
-    }
+    kvf_request_free_lists(&work->resolved, work->job->context);
     pthread_mutex_destroy(&work->lock);
     free(work);
 }

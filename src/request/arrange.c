@@ -85,91 +85,6 @@ static void find_bundles(kvf_request *request)
     }
 }
 
-/* Rewrites `values` in the given order. The keys have been saved, so their room is the buffer. */
-static void permute(uint64_t *values, kvf_range *order, uint32_t count)
-{
-    for (uint32_t i = 0; i < count; i++) {
-        order[i].start = values[order[i].end];
-    }
-    for (uint32_t i = 0; i < count; i++) {
-        values[i] = order[i].start;
-    }
-}
-
-static kvf_status reorder(kvf_request *request, kvf_range *order, uint32_t count)
-{
-    uint32_t *origins = malloc(request->count * sizeof *origins);
-    if (origins == NULL || !kvf_sort_ranges(order, count)) {
-        free(origins);
-        return kvf_out_of_memory("the id lists");
-    }
-    for (uint32_t i = 0; i < count; i++) {
-        request->sides[request->far].ids[i] = (int64_t)order[i].start;
-        origins[i] = kvf_request_origin(request, (uint32_t)order[i].end);
-    }
-    permute((uint64_t *)request->sides[!request->far].ids, order, count);
-    if (request->lengths != NULL) {
-        permute(request->lengths, order, count);
-    }
-    free(request->origins);
-    request->origins = origins;
-    request->count = count;
-    return KVF_OK;
-}
-
-static kvf_status sort_positions(kvf_request *request)
-{
-    const int64_t *ids = request->sides[request->far].ids;
-    bool sorted = ids[0] >= 0;
-    for (uint32_t i = 1; i < request->count && sorted; i++) {
-        sorted = ids[i - 1] <= ids[i];
-    }
-    if (sorted) {
-        return KVF_OK;
-    }
-    kvf_range *order = malloc(request->count * sizeof *order);
-    if (order == NULL) {
-        return kvf_out_of_memory("the id lists");
-    }
-    uint32_t count = 0;
-    for (uint32_t i = 0; i < request->count; i++) {
-        order[count] = (kvf_range){(uint64_t)ids[i], i};
-        count += ids[i] >= 0;
-    }
-    kvf_status status = reorder(request, order, count);
-    free(order);
-    return status;
-}
-
-static bool is_followed(const kvf_request *request, const kvf_side *side, uint32_t position)
-{
-    uint64_t step = side->pool != NULL         ? 1
-                    : request->lengths != NULL ? request->lengths[position]
-                                               : request->pairs[0].bytes;
-    return position + 1 < request->count && side->ids[position] >= 0 &&
-           (uint64_t)side->ids[position] + step == (uint64_t)side->ids[position + 1];
-}
-
-void kvf_request_find_runs(kvf_request *request)
-{
-    if (request->sides[KVF_DST].ids == NULL && request->sides[KVF_SRC].ids == NULL) {
-        return;
-    }
-    for (uint32_t position = request->count; position-- > 0;) {
-        bool both = true;
-        for (int i = 0; i < KVF_SIDES; i++) {
-            kvf_side *side = &request->sides[i];
-            bool followed = side->ids != NULL && is_followed(request, side, position);
-            if (side->runs != NULL) {
-                side->runs[position] = followed ? side->runs[position + 1] + 1 : 1;
-            }
-            side->run_count += !followed;
-            both &= followed;
-        }
-        request->run_count += !both;
-    }
-}
-
 kvf_status kvf_request_arrange(kvf_request *request)
 {
     const kvf_side *sides = request->sides;
@@ -177,9 +92,7 @@ kvf_status kvf_request_arrange(kvf_request *request)
         distance(sides[KVF_SRC].place) > distance(sides[KVF_DST].place) ? KVF_SRC : KVF_DST;
     KVF_TRY(sort_pairs(request));
     find_bundles(request);
-    if (sides[request->far].place != KVF_DEVICE && !kvf_request_has_device_ids(request)) {
-        KVF_TRY(sort_positions(request));
-    }
+    kvf_request_order_positions(request);
     kvf_request_find_runs(request);
     return KVF_OK;
 }

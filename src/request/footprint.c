@@ -45,10 +45,10 @@ static kvf_status finish(kvf_footprint *footprint)
 kvf_status kvf_footprint_of_ids(kvf_footprint *footprint, const kvf_request *request, int which)
 {
     const kvf_side *side = footprint->side = &request->sides[which];
-    for (uint32_t i = 0; i < request->count; i += side->runs[i]) {
+    for (uint32_t i = 0; i < request->count; i += kvf_side_run(side, i)) {
         uint64_t id = (uint64_t)side->ids[i];
         if (side->ids[i] >= 0) {
-            KVF_TRY(add(footprint, (kvf_range){id, id + side->runs[i]}));
+            KVF_TRY(add(footprint, (kvf_range){id, id + kvf_side_run(side, i)}));
         }
     }
     return finish(footprint);

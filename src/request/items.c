@@ -104,27 +104,33 @@ static kvf_status pair_planes(kvf_request *request, const kvf_items *lists)
     return KVF_OK;
 }
 
-static kvf_status take_ids(kvf_side *side, const kvf_items *list)
+static void take_ids(kvf_request *request, kvf_side *side, const kvf_items *list)
 {
     if (list->id_place == KVF_DEVICE) {
         side->device_ids = (uintptr_t)list->ids;
-        return KVF_OK;
+        return;
     }
-    side->ids = malloc(list->count * sizeof *side->ids);
-    side->runs = malloc(list->count * sizeof *side->runs);
-    if (side->ids == NULL || side->runs == NULL) {
-        return kvf_out_of_memory("the id lists");
-    }
+    int64_t *ids = side->ids = kvf_request_new_list(request, sizeof *ids);
+    const char *given = list->ids;
+    uint32_t count = request->count;
     if (list->id_type == KVF_INT64) {
-        memcpy(side->ids, list->ids, list->count * sizeof *side->ids);
-        return KVF_OK;
+        memcpy(ids, given, count * sizeof *ids);
+        return;
     }
-    for (uint64_t i = 0; i < list->count; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         int32_t id;
-        memcpy(&id, (const char *)list->ids + i * sizeof id, sizeof id);
-        side->ids[i] = id;
+        memcpy(&id, given + i * sizeof id, sizeof id);
+        ids[i] = id;
     }
-    return KVF_OK;
+}
+
+static bool all_in_range(const kvf_side *side, uint32_t count)
+{
+    uint64_t signs = 0;
+    for (uint32_t i = 0; i < count && side->ids != NULL; i++) {
+        signs |= (uint64_t)side->ids[i] | (side->items - 1 - (uint64_t)side->ids[i]);
+    }
+    return (int64_t)signs >= 0;
 }
 
 /* A position that is skipped becomes -1 in every list that the host knows. */
@@ -132,7 +138,11 @@ static kvf_status check_ids(kvf_request *request, uint32_t *skipped)
 {
     int64_t *dst = request->sides[KVF_DST].ids;
     int64_t *src = request->sides[KVF_SRC].ids;
-    for (uint32_t i = 0; i < request->count && (dst != NULL || src != NULL); i++) {
+    if (all_in_range(&request->sides[KVF_DST], request->count) &&
+        all_in_range(&request->sides[KVF_SRC], request->count)) {
+        return KVF_OK;
+    }
+    for (uint32_t i = 0; i < request->count; i++) {
         int64_t to = dst != NULL ? dst[i] : 0;
         int64_t from = src != NULL ? src[i] : 0;
         if ((to < 0 || from < 0) && request->skip_negative) {
@@ -163,9 +173,12 @@ static kvf_status check_id_place(kvf_context *context, const kvf_items *list, co
 static kvf_status read_ids(kvf_request *request, kvf_context *context, const kvf_items *lists)
 {
     request->count = request->given_count = (uint32_t)lists[KVF_DST].count;
+    if (lists[KVF_DST].id_place == KVF_HOST || lists[KVF_SRC].id_place == KVF_HOST) {
+        KVF_TRY(kvf_request_reserve(request, context));
+    }
     for (int side = 0; side < KVF_SIDES; side++) {
         KVF_TRY(check_id_place(context, &lists[side], kvf_side_name(side)));
-        KVF_TRY(take_ids(&request->sides[side], &lists[side]));
+        take_ids(request, &request->sides[side], &lists[side]);
     }
     uint32_t skipped = 0;
     KVF_TRY(check_ids(request, &skipped));
@@ -215,10 +228,7 @@ void kvf_request_release(kvf_request *request, kvf_context *context)
             kvf_files_discard(&context->io, side->files, side->file_count);
         }
         kvf_pool_drop(side->pool);
-        free(side->ids);
-        free(side->runs);
     }
     free(request->pairs);
-    free(request->origins);
-    free(request->lengths);
+    kvf_request_free_lists(request, context);
 }

@@ -58,7 +58,7 @@ static kvf_status check_ids(const kvf_request *request)
     bool reads_its_planes = dst->pool == src->pool && src->ids != NULL &&
                             dst->first_plane < src->first_plane + request->pair_count &&
                             src->first_plane < dst->first_plane + request->pair_count;
-    if (!reads_its_planes && ascends(dst->ids, request->count)) {
+    if (!reads_its_planes && (dst->run_count == 1 || ascends(dst->ids, request->count))) {
         return KVF_OK;
     }
     if (!reads_its_planes && dst->items / BITMAP_BITS_PER_ID <= request->count) {

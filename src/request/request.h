@@ -17,7 +17,7 @@ typedef struct kvf_side {
 
     /* Ids that the host knows, by position. A negative one is left out. */
     int64_t *ids;
-    uint32_t *runs; /* how many ids from here on count up by one; NULL for spans */
+    uint32_t *runs; /* how many ids from here on count up by one; NULL: too few do */
     uint64_t run_count;
 
     /* Or ids that only the stream may read. */
@@ -39,7 +39,7 @@ typedef struct kvf_pair {
 
 typedef struct kvf_request {
     kvf_side sides[KVF_SIDES];
-    int far; /* the slower side; pairs and positions follow its address order */
+    int far; /* the slower side; its address order is the order of the work */
     kvf_pair *pairs;
     uint32_t pair_count;
     uint32_t count;       /* positions */
@@ -49,6 +49,7 @@ typedef struct kvf_request {
     uint64_t run_count;   /* of runs that both sides share */
     uint64_t bytes;
     bool skip_negative;
+    kvf_room *room; /* holds every list above that goes by position */
 } kvf_request;
 
 static inline const char *kvf_side_name(int side)
@@ -59,6 +60,11 @@ static inline const char *kvf_side_name(int side)
 static inline bool kvf_request_has_device_ids(const kvf_request *request)
 {
     return request->sides[KVF_DST].device_ids != 0 || request->sides[KVF_SRC].device_ids != 0;
+}
+
+static inline uint32_t kvf_side_run(const kvf_side *side, uint32_t position)
+{
+    return side->runs != NULL ? side->runs[position] : 1;
 }
 
 static inline uint32_t kvf_request_origin(const kvf_request *request, uint32_t position)
@@ -78,9 +84,17 @@ void kvf_request_release(kvf_request *request, kvf_context *context);
 /* Sets the last error for an id that is outside its pool. */
 kvf_status kvf_request_bad_id(const kvf_request *request, int side, uint32_t position, int64_t id);
 
+/* room.c: reserves room for all the lists that `count` positions can need, and hands one out. */
+kvf_status kvf_request_reserve(kvf_request *request, kvf_context *context);
+void *kvf_request_new_list(kvf_request *request, size_t element_bytes);
+void kvf_request_free_lists(kvf_request *request, kvf_context *context);
+
+/* positions.c: sorts them where that pays, and finds their runs. */
+void kvf_request_order_positions(kvf_request *request);
+void kvf_request_find_runs(kvf_request *request);
+
 /* arrange.c: puts pairs and positions in the far side's address order, and finds the runs. */
 kvf_status kvf_request_arrange(kvf_request *request);
-void kvf_request_find_runs(kvf_request *request);
 
 /* overlap.c: refuses a copy that writes a byte twice, or one that it reads. */
 kvf_status kvf_request_check_overlap(const kvf_request *request);

@@ -108,10 +108,7 @@ static kvf_status take_starts(kvf_request *request, int which, const kvf_spans *
                               const uint64_t *bytes)
 {
     kvf_side *side = &request->sides[which];
-    side->ids = malloc(request->count * sizeof *side->ids);
-    if (side->ids == NULL) {
-        return kvf_out_of_memory("the spans");
-    }
+    side->ids = kvf_request_new_list(request, sizeof *side->ids);
     uint16_t recent[KVF_MAX_FILES] = {0};
     uint64_t cut = request->pairs[0].bytes;
     for (uint32_t i = 0, position = 0; i < request->given_count; i++) {
@@ -126,7 +123,7 @@ static kvf_status take_starts(kvf_request *request, int which, const kvf_spans *
     return KVF_OK;
 }
 
-static kvf_status cut_spans(kvf_request *request, const uint64_t *bytes, const sizes *found)
+static kvf_status cut_spans(kvf_request *request, kvf_context *context, const uint64_t *bytes, const sizes *found)
 {
     bool equal = found->longest == found->shortest;
     uint64_t cut = kvf_min(found->longest, LONGEST_OVER_MEAN * (found->total / found->count));
@@ -135,6 +132,7 @@ static kvf_status cut_spans(kvf_request *request, const uint64_t *bytes, const s
     for (uint32_t i = 0; i < request->given_count; i++) {
         request->count += bytes[i] <= cut ? bytes[i] != 0 : (uint32_t)kvf_divide_up(bytes[i], cut);
     }
+    KVF_TRY(kvf_request_reserve(request, context));
     request->pairs = calloc(1, sizeof *request->pairs);
     if (request->pairs == NULL) {
         return kvf_out_of_memory("the spans");
@@ -146,11 +144,8 @@ static kvf_status cut_spans(kvf_request *request, const uint64_t *bytes, const s
     if (equal && request->count == request->given_count) {
         return KVF_OK;
     }
-    request->origins = malloc(request->count * sizeof *request->origins);
-    request->lengths = malloc(request->count * sizeof *request->lengths);
-    if (request->origins == NULL || request->lengths == NULL) {
-        return kvf_out_of_memory("the spans");
-    }
+    request->origins = kvf_request_new_list(request, sizeof *request->origins);
+    request->lengths = kvf_request_new_list(request, sizeof *request->lengths);
     for (uint32_t i = 0, position = 0; i < request->given_count; i++) {
         for (uint64_t at = 0; at < bytes[i]; at += cut, position++) {
             request->origins[position] = i;
@@ -205,7 +200,7 @@ kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, co
         KVF_TRY(
             check_places(context, &request->sides[i], &lists[i], kvf_side_name(i), bytes, count));
     }
-    KVF_TRY(cut_spans(request, bytes, &found));
+    KVF_TRY(cut_spans(request, context, bytes, &found));
     KVF_TRY(take_starts(request, KVF_DST, &lists[KVF_DST], bytes));
     KVF_TRY(take_starts(request, KVF_SRC, &lists[KVF_SRC], bytes));
     /* Only now, since a duplicate could take the number of a closed descriptor in either list. */
