@@ -1,15 +1,55 @@
 /* The suites that time one copy in memory: grid, pieces, d2d and h2h. */
-#include "bench/measure.h"
+#include "bench/race.h"
 
 #include <math.h>
 
-static void measure_routes(bench *b, const request *r, row *into)
+enum { USUAL_ROUNDS = 11 };
+
+static const method forced_routes[] = {
+    {"dma", VARIANT, run_kvferry, .route = KVF_ROUTE_DMA, .may_be_slow = true},
+    {"staged", VARIANT, run_kvferry, .route = KVF_ROUTE_STAGED, .may_be_slow = true},
+    {"kernel", VARIANT, run_kvferry, .route = KVF_ROUTE_KERNEL}};
+
+/* As much as a whole request, but within one registration. */
+static uint64_t memcpy_bytes(const bench *b, const request *r)
 {
-    for (kvf_route route = KVF_ROUTE_DMA; route <= KVF_ROUTE_KERNEL; route++) {
-        const method forced = {kvf_route_name(route), VARIANT, run_kvferry, .route = route,
-                               .may_be_slow = route != KVF_ROUTE_KERNEL};
-        measure_into(b, r, &forced, into);
+    return smaller(smaller(b->request_bytes, PIN_CHUNK_BYTES),
+                   smaller(r->dst.region.bytes, r->src.region.bytes));
+}
+
+static bool run_one_memcpy(bench *b, const request *r, const method *m, result *timed)
+{
+    (void)m;
+    const double start = now();
+    const int error = gpu_finish(&b->gpu, gpu_enqueue_copy(&b->gpu, r->dst.region.base,
+                                                           r->src.region.base, memcpy_bytes(b, r)));
+    /* What the request would take at that rate. */
+    timed->seconds = (now() - start) * (double)request_bytes(r) / (double)memcpy_bytes(b, r);
+    return driver_ok(b, error, timed);
+}
+
+/* Races the library against one large memcpy and the others, and returns the memcpy's GB/s. */
+static double race_on_device(bench *b, request *r, row *into, bool with_routes,
+                             const method *const *baselines, size_t baseline_count)
+{
+    static const method one_memcpy = {.role = BASELINE, .run = run_one_memcpy, .unverified = true};
+    method subject;
+    if (!open_subject(b, r, into, &subject)) {
+        return NAN;
     }
+    race all = {0};
+    result contiguous = {0};
+    race_enter(&all, into, &subject, r);
+    race_enter_as(&all, &one_memcpy, r, &contiguous);
+    for (size_t i = 0; with_routes && i < LENGTH(forced_routes); i++) {
+        race_enter(&all, into, &forced_routes[i], r);
+    }
+    for (size_t i = 0; !b->options.no_baselines && i < baseline_count; i++) {
+        race_enter(&all, into, baselines[i], r);
+    }
+    run_race(b, &all, rounds_or(b, USUAL_ROUNDS));
+    contiguous.bytes = request_bytes(r);
+    return result_rate(&contiguous);
 }
 
 /* The shortest stretch of host memory that the request uses without a gap. */
@@ -47,19 +87,13 @@ static void link_case(bench *b, request *r, row *into, bool is_short)
 {
     static const method *const baselines[] = {&memcpy_loop, &batch_call, &warp_kernel_2,
                                               &warp_kernel_16, &block_kernel};
-    const double link = contiguous_rate(b, r->dst.region.place, r->src.region.place);
-    const bool opened = measure_subject(b, r, into);
+    const double link =
+        race_on_device(b, r, into, is_short || b->options.all_routes, baselines, LENGTH(baselines));
     const double rate = result_rate(&into->results[0]);
     row_number(into, "host_run_bytes", "host run", FIELD_SIZE, (double)host_run_bytes(r));
     add_submit_time(into);
     row_number(into, "link_gbps", "L", FIELD_REAL, link);
     row_number(into, "of_link", "of L", FIELD_REAL, rate / link);
-    if (opened && (is_short || b->options.all_routes)) {
-        measure_routes(b, r, into);
-    }
-    for (size_t i = 0; opened && !b->options.no_baselines && i < LENGTH(baselines); i++) {
-        measure_into(b, r, baselines[i], into);
-    }
     if (is_short) {
         row_at_least(into, "of best route", rate / row_best(into, VARIANT, ""), 0.90);
     } else {
@@ -174,22 +208,16 @@ void pieces_suite(bench *b)
 
 static void d2d_cell(bench *b, const cell *c)
 {
-    const double contiguous = contiguous_rate(b, KVF_DEVICE, KVF_DEVICE);
+    static const method *const baselines[] = {&batch_call, &block_kernel};
     request r = request_between(b, KVF_DEVICE, KVF_DEVICE);
     row line;
     shape(&r, &line, c, "d2d");
-    const bool opened = measure_subject(b, &r, &line);
+    const double contiguous =
+        race_on_device(b, &r, &line, b->options.all_routes, baselines, LENGTH(baselines));
     const double share = result_rate(&line.results[0]) / contiguous;
     add_submit_time(&line);
     row_number(&line, "memcpy_gbps", "memcpy", FIELD_COUNT, contiguous);
     row_number(&line, "of_memcpy", "of it", FIELD_REAL, share);
-    if (opened && b->options.all_routes) {
-        measure_routes(b, &r, &line);
-    }
-    if (opened && !b->options.no_baselines) {
-        measure_into(b, &r, &batch_call, &line);
-        measure_into(b, &r, &block_kernel, &line);
-    }
     row_at_least(&line, "of memcpy", r.piece_bytes >= 2 * KIB ? share : NAN, 0.80);
     request_close(b, &r);
     output_row(&b->output, &line);

@@ -1,6 +1,7 @@
 /* The nine directions among device, host and file. */
 #include "bench/file_baselines.h"
 #include "bench/footprint.h"
+#include "bench/race.h"
 #include "bench/scratch.h"
 
 #include <errno.h>
@@ -14,7 +15,6 @@ enum {
     USUAL_ROUNDS = 3,
     /* A request is spread over this many times its size, so that few items are neighbours. */
     FILE_PER_REQUEST = 4,
-    WARM_UP_ITEMS = 32,
     PEAK_GROWTH_LIMIT_MIB = 16,
 };
 
@@ -34,18 +34,6 @@ typedef struct disk_case {
     bool warm; /* the source is in the page cache */
     uint64_t piece_bytes;
 } disk_case;
-
-typedef struct contender {
-    const method *method;
-    request request;
-    result *result;
-    double seconds[MAX_REPEATS];
-} contender;
-
-typedef struct race {
-    contender contenders[8];
-    unsigned count;
-} race;
 
 static const method automatic = {"kvferry", SUBJECT, run_kvferry, .io = KVF_IO_AUTO};
 static const method threads = {"threads", VARIANT, run_kvferry, .io = KVF_IO_THREADS};
@@ -98,55 +86,6 @@ static bool open_file_request(bench *b, request *r, result *failure)
     return request_open(b, r, failure) && (!refill || check(b, r, CHECK_FILL, failure));
 }
 
-static void enter(race *all, row *into, const method *m, const request *r)
-{
-    result *measured = m->role == SUBJECT ? &into->results[0] : row_result(into, m->name, m->role);
-    all->contenders[all->count++] = (contender){.method = m, .request = *r, .result = measured};
-}
-
-static void run_turn(bench *b, contender *c, uint64_t round, bool warm)
-{
-    const request *r = &c->request;
-    const method *m = c->method;
-    /* Poisoning and reading back a file take as long as the copy, so one round does it. */
-    const bool checked = !m->unverified && (round == 0 || r->dst.region.place != KVF_FILE);
-    if (c->result->state != MEASURED || (checked && !check(b, r, CHECK_POISON, c->result))) {
-        return;
-    }
-    if (r->src.region.place == KVF_FILE && !warm) {
-        posix_fadvise(r->src.region.fd, 0, 0, POSIX_FADV_DONTNEED);
-    }
-    if (m->run(b, r, m, c->result) && checked) {
-        c->result->verified = check(b, r, CHECK_VERIFY, c->result);
-    }
-    c->seconds[round] = c->result->seconds;
-}
-
-/* A disk's speed drifts, so the contenders take turns, and each round has another go first. */
-static void run_race(bench *b, race *all, bool warm)
-{
-    const uint64_t usual = b->options.suites == 0 ? 1 : USUAL_ROUNDS;
-    const uint64_t rounds = b->options.repeats != 0 ? b->options.repeats : usual;
-    for (contender *c = all->contenders; c < all->contenders + all->count; c++) {
-        request start = c->request;
-        start.pieces.count =
-            (uint32_t)smaller(start.pieces.count, warm ? UINT32_MAX : WARM_UP_ITEMS);
-        if (c->result->state == MEASURED && !c->method->unverified) {
-            c->method->run(b, &start, c->method, c->result);
-        }
-    }
-    for (uint64_t round = 0; round < rounds; round++) {
-        for (unsigned i = 0; i < all->count; i++) {
-            run_turn(b, &all->contenders[(i + round) % all->count], round, warm);
-        }
-    }
-    for (contender *c = all->contenders; c < all->contenders + all->count; c++) {
-        c->result->seconds = median(c->seconds, rounds);
-        c->result->bytes = request_bytes(&c->request);
-        c->result->prefix = c->request.pieces.count < c->request.id_count;
-    }
-}
-
 static void enter_host_baselines(const disk *d, const disk_case *c, const request *r, race *all,
                                  row *into)
 {
@@ -155,11 +94,11 @@ static void enter_host_baselines(const disk *d, const disk_case *c, const reques
         if (!c->warm && c->piece_bytes < 512 * KIB) {
             part.pieces.count = (part.pieces.count + 3) / 4;
         }
-        enter(all, into, &pread_loop, &part);
+        race_enter(all, into, &pread_loop, &part);
     }
     if (!c->warm && d->path.direct_alignment != 0) {
-        enter(all, into, &fio_libaio, r);
-        enter(all, into, &fio_uring, r);
+        race_enter(all, into, &fio_libaio, r);
+        race_enter(all, into, &fio_uring, r);
     }
 }
 
@@ -202,11 +141,11 @@ static void file_case(const disk *d, const disk_case *c, row *into)
     request hop = file_request(d, &by_host);
     progress(b, "%s", into->name);
     if (open_file_request(b, &r, &into->results[0])) {
-        race all = {0};
-        enter(&all, into, &automatic, &r);
+        race all = {.warm = c->warm};
+        race_enter(&all, into, &automatic, &r);
         if (!with_device || b->options.all_routes) {
-            enter(&all, into, &threads, &r);
-            enter(&all, into, &uring, &r);
+            race_enter(&all, into, &threads, &r);
+            race_enter(&all, into, &uring, &r);
         }
         if (with_host && !b->options.no_baselines) {
             enter_host_baselines(d, c, &r, &all, into);
@@ -214,13 +153,13 @@ static void file_case(const disk *d, const disk_case *c, row *into)
         if (with_device && !b->options.no_baselines) {
             result opened = {0};
             open_file_request(b, &hop, &opened);
-            enter(&all, into, &disk_hop, &hop);
+            race_enter(&all, into, &disk_hop, &hop);
             result_stop(all.contenders[all.count - 1].result, opened.state, "%s", opened.note);
         }
         if (with_device && !c->warm && !b->options.no_baselines) {
-            enter(&all, into, &cufile, &r);
+            race_enter(&all, into, &cufile, &r);
         }
-        run_race(b, &all, c->warm);
+        run_race(b, &all, rounds_or(b, b->options.suites == 0 ? 1 : USUAL_ROUNDS));
     }
     row_number(into, "items", NULL, FIELD_COUNT, (double)r.id_count);
     row_number(into, "piece_bytes", "piece", FIELD_SIZE, (double)c->piece_bytes);

@@ -1,12 +1,12 @@
 #include "bench/measure.h"
 
+#include "bench/race.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { USUAL_REPEATS = 5, FIRST_PROBE_PIECES = 256 };
-
-static const double slow_seconds = 0.030;
+enum { USUAL_ROUNDS = 5 };
 
 static int compare_numbers(const void *a, const void *b)
 {
@@ -95,59 +95,10 @@ bool run_kvferry(bench *b, const request *r, const method *m, result *timed)
     return watch_kvferry(b, r, m, timed, NULL);
 }
 
-/* Shortens the request to what the method moves in the time allowed, which also warms it up. */
-static bool fit_prefix(bench *b, request *r, const method *m, result *timed)
-{
-    uint64_t most = r->pieces.count;
-    if (m->most_runs != 0 && count_runs(b, r) > m->most_runs) {
-        most = larger(smaller(m->most_runs / r->pieces.planes, most), 1);
-    }
-    r->pieces.count = (uint32_t)smaller(larger(FIRST_PROBE_PIECES / r->pieces.planes, 1), most);
-    if (!m->run(b, r, m, timed)) { /* a first call pays for set-up, so it predicts nothing */
-        return false;
-    }
-    for (;;) {
-        if (!m->run(b, r, m, timed)) {
-            return false;
-        }
-        const uint64_t count = r->pieces.count;
-        const uint64_t fits = (uint64_t)((double)count * slow_seconds / timed->seconds);
-        if (count == most || timed->seconds > slow_seconds / 6) {
-            r->pieces.count = (uint32_t)(fits >= most ? most : larger(fits * 3 / 4, count));
-            return true;
-        }
-        r->pieces.count = (uint32_t)smaller(smaller(count * 16, fits / 2), most);
-    }
-}
-
 void measure(bench *b, const request *r, const method *m, result *measured)
 {
-    request part = *r;
-    const bool warm =
-        m->may_be_slow ? fit_prefix(b, &part, m, measured) : m->run(b, &part, m, measured);
-    if (!warm || (!m->unverified && !check(b, &part, CHECK_POISON, measured))) {
-        return;
-    }
-    const uint64_t asked = b->options.repeats != 0 ? b->options.repeats : USUAL_REPEATS;
-    const uint64_t repeats = m->repeats != 0 ? m->repeats : asked;
-    double seconds[MAX_REPEATS];
-    double submit_seconds[MAX_REPEATS];
-    size_t runs = 0;
-    for (const double start = now(); runs < repeats; runs++) {
-        if (m->role != SUBJECT && runs >= 3 && now() - start > 1.5 * slow_seconds) {
-            break;
-        }
-        if (!m->run(b, &part, m, measured)) {
-            return;
-        }
-        seconds[runs] = measured->seconds;
-        submit_seconds[runs] = measured->submit_seconds;
-    }
-    measured->seconds = median(seconds, runs);
-    measured->submit_seconds = median(submit_seconds, runs);
-    measured->prefix = part.pieces.count < r->pieces.count;
-    measured->bytes = m->unverified ? 0 : request_bytes(&part);
-    measured->verified = !m->unverified && check(b, &part, CHECK_VERIFY, measured);
+    race alone = {.contenders[0] = {.method = m, .request = *r, .result = measured}, .count = 1};
+    run_race(b, &alone, m->repeats != 0 ? m->repeats : rounds_or(b, USUAL_ROUNDS));
 }
 
 const result *measure_into(bench *b, const request *r, const method *m, row *into)
@@ -157,22 +108,27 @@ const result *measure_into(bench *b, const request *r, const method *m, row *int
     return measured;
 }
 
-bool measure_subject(bench *b, request *r, row *into)
+bool open_subject(bench *b, request *r, row *into, method *subject)
 {
     progress(b, "%s", into->name);
     const kvf_route route =
         request_touches(r, KVF_DEVICE) ? (kvf_route)b->options.route : KVF_ROUTE_AUTO;
-    const method subject = {
-        .run = run_kvferry, .route = route, .may_be_slow = route == KVF_ROUTE_DMA};
-    result *measured = &into->results[0];
-    const bool opened = request_open(b, r, measured);
-    if (opened) {
-        measure(b, r, &subject, measured);
-    }
+    *subject = (method){.run = run_kvferry, .route = route, .may_be_slow = route == KVF_ROUTE_DMA};
+    const bool opened = request_open(b, r, &into->results[0]);
     row_text(into, "ids_on", r->id_place == KVF_DEVICE ? "device" : "host");
     row_number(into, "planes", NULL, FIELD_COUNT, r->planes);
     row_number(into, "items", NULL, FIELD_COUNT, (double)r->id_count);
     row_number(into, "piece_bytes", "piece", FIELD_SIZE, (double)r->piece_bytes);
+    return opened;
+}
+
+bool measure_subject(bench *b, request *r, row *into)
+{
+    method subject;
+    const bool opened = open_subject(b, r, into, &subject);
+    if (opened) {
+        measure(b, r, &subject, &into->results[0]);
+    }
     return opened;
 }
 

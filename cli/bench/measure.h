@@ -21,13 +21,16 @@ typedef struct method {
     const char *engine;
 } method;
 
-/* Warms up, poisons the destination, takes the median of the timed runs and verifies. */
+/* A race with one contender. */
 void measure(bench *b, const request *r, const method *m, result *measured);
 
 /* The same, into a new result of the row. */
 const result *measure_into(bench *b, const request *r, const method *m, row *into);
 
-/* Starts a row's work: opens the request, and measures the library as the user asked for it. */
+/* Starts a row's work: opens the request, and gives the library as the user asked for it. */
+bool open_subject(bench *b, request *r, row *into, method *subject);
+
+/* The same, and measures it alone. */
 bool measure_subject(bench *b, request *r, row *into);
 
 /* GB/s of one large memcpy by the driver, measured once a run; NaN if that failed. */

@@ -12,6 +12,10 @@ struct kvf_turn {
 
 kvf_status kvf_turn_create(kvf_job *job)
 {
+    /* A copy that is being submitted at this moment on another thread is not an earlier one. */
+    if (job->context->counters[KVF_COUNT_IN_FLIGHT] == 0) {
+        return KVF_OK;
+    }
     job->turn = calloc(1, sizeof *job->turn);
     if (job->turn == NULL) {
         return kvf_out_of_memory("a copy");
@@ -103,7 +107,7 @@ bool kvf_turn_is_now(kvf_job *job)
 {
     kvf_context *context = job->context;
     pthread_mutex_lock(&context->lock);
-    bool waits = await_conflict_before(job, job);
+    bool waits = job->turn != NULL && await_conflict_before(job, job);
     pthread_mutex_unlock(&context->lock);
     return !waits;
 }

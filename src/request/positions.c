@@ -75,7 +75,8 @@ static void sort_positions(kvf_request *request, const survey *ids, int low)
     lists from = {far->ids, near->ids, request->lengths, request->origins};
     lists to = {kvf_request_new_list(request, sizeof *to.far),
                 kvf_request_new_list(request, sizeof *to.near),
-                from.lengths != NULL ? kvf_request_new_list(request, sizeof *to.lengths) : NULL, NULL};
+                from.lengths != NULL ? kvf_request_new_list(request, sizeof *to.lengths) : NULL,
+                NULL};
     int width = (int)kvf_max(64 - __builtin_clzll(ids->span | 1), low + 1) - low;
     int widest_digit = (int)kvf_clamp(32 - __builtin_clz(request->count), 4, MAX_DIGIT_BITS);
     int passes = (int)kvf_divide_up(width, widest_digit);
@@ -84,7 +85,8 @@ static void sort_positions(kvf_request *request, const survey *ids, int low)
         if (to.origins == NULL) {
             to.origins = kvf_request_new_list(request, sizeof *to.origins);
         }
-        request->count = sort_by_digit(to, from, request->count, ids->least, low + pass * bits, bits);
+        request->count =
+            sort_by_digit(to, from, request->count, ids->least, low + pass * bits, bits);
         lists sorted = to;
         to = from;
         from = sorted;
@@ -99,7 +101,8 @@ void kvf_request_order_positions(kvf_request *request)
 {
     const kvf_side *far = &request->sides[request->far];
     const kvf_pair *last = &request->pairs[request->pairs[0].bundle_end - 1];
-    bool fine = far->place == KVF_FILE || request->bytes / request->count >= MIN_SORTED_POSITION_BYTES;
+    bool fine =
+        far->place == KVF_FILE || request->bytes / request->count >= MIN_SORTED_POSITION_BYTES;
     bool coarse = request->sides[!request->far].place == KVF_DEVICE &&
                   last->before + last->bytes < MIN_UNHINDERED_BYTES;
     const kvf_shape *shape = &last->views[request->far].shape;

@@ -123,7 +123,8 @@ static kvf_status take_starts(kvf_request *request, int which, const kvf_spans *
     return KVF_OK;
 }
 
-static kvf_status cut_spans(kvf_request *request, kvf_context *context, const uint64_t *bytes, const sizes *found)
+static kvf_status cut_spans(kvf_request *request, kvf_context *context, const uint64_t *bytes,
+                            const sizes *found)
 {
     bool equal = found->longest == found->shortest;
     uint64_t cut = kvf_min(found->longest, LONGEST_OVER_MEAN * (found->total / found->count));

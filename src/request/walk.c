@@ -48,7 +48,8 @@ static inline bool find_items(const kvf_hop *hop, uint32_t position, uint64_t it
 static uint64_t run_from(const kvf_hop *hop, int side, const kvf_shape *shape, uint32_t position,
                          uint64_t item)
 {
-    uint64_t run = side == hop->ring_side ? UINT64_MAX : kvf_side_run(&hop->request->sides[side], position);
+    uint64_t run =
+        side == hop->ring_side ? UINT64_MAX : kvf_side_run(&hop->request->sides[side], position);
     return run > 1 && shape->page_items != 0
                ? kvf_min(run, shape->page_items - item % shape->page_items)
                : run;
