@@ -1,0 +1,223 @@
+"""Copies beside bf16 GEMM loops, and in both directions at once. Needs a GPU and PyTorch.
+
+Each copy moves 256 MiB between random pages. L is one pinned memcpy on the idle GPU.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from setting import (
+    PAGE_BYTES,
+    PAGE_TOKENS,
+    Row,
+    make_planes,
+    median_seconds,
+    print_rows,
+    same_bits,
+    seconds_of,
+)
+
+import kvferry
+
+REQUEST_BYTES = 256 << 20
+GEMMS = {"decode": (32, 28672, 4096), "prefill": (4096, 14336, 4096)}
+LOOP_SECONDS = 0.06
+
+
+class GemmLoop:
+    """A graph, so that the model's speed does not depend on the thread that submits copies."""
+
+    def __init__(self, rows: int, columns: int, depth: int) -> None:
+        left = torch.randn(rows, depth, dtype=torch.bfloat16, device="cuda")
+        right = torch.randn(columns, depth, dtype=torch.bfloat16, device="cuda")
+        self.gemm = partial(torch.mm, left, right.T, out=left @ right.T)
+        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        each = seconds_of(lambda: [self.gemm() for _ in range(20)]) / 20
+        with torch.cuda.graph(self.graph):
+            for _ in range(round(LOOP_SECONDS / each)):
+                self.gemm()
+
+    def run(self, beside: Callable[[], object] | None) -> tuple[float, float]:
+        """The loop's seconds, and the seconds of a copy while it runs."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.stream(self.stream):
+            start.record()
+            self.graph.replay()
+            end.record()
+        start.synchronize()
+        ends = [time.perf_counter()]
+        while beside is not None and not end.query():
+            beside()
+            ends.append(time.perf_counter())
+        end.synchronize()
+        # The last copy had the GPU to itself for a while.
+        whole = max(len(ends) - 2, 1)
+        return start.elapsed_time(end) / 1e3, (ends[min(whole, len(ends) - 1)] - ends[0]) / whole
+
+
+class Memcpy:
+    def __init__(self) -> None:
+        self.host = torch.empty(2, REQUEST_BYTES, dtype=torch.uint8, pin_memory=True)
+        self.device = torch.empty_like(self.host, device="cuda")
+        self.streams = {"load": torch.cuda.Stream(), "store": torch.cuda.Stream()}
+
+    def start(self, direction: str) -> torch.cuda.Stream:
+        with torch.cuda.stream(self.streams[direction]):
+            if direction == "load":
+                self.device[0].copy_(self.host[0], non_blocking=True)
+            else:
+                self.host[1].copy_(self.device[1], non_blocking=True)
+        return self.streams[direction]
+
+    def run(self, direction: str) -> None:
+        self.start(direction).synchronize()
+
+
+@dataclass
+class Traffic:
+    """Stores go from `kept` to `written`; loads from `saved`, which holds the same, to `loaded`."""
+
+    name: str
+    context: kvferry.Context
+    planes: list[torch.Tensor]
+    cache: kvferry.Pool
+    host: kvferry.Pool
+    options: dict[str, Any] = field(default_factory=dict)
+    route: str = ""
+
+    def __post_init__(self) -> None:
+        count = REQUEST_BYTES // self.cache.item_bytes
+        self.kept, self.loaded = torch.randperm(self.cache.items)[: 2 * count].view(2, count)
+        self.saved, self.written = torch.randperm(self.host.items)[: 2 * count].view(2, count)
+        self.streams = {"load": torch.cuda.Stream(), "store": torch.cuda.Stream()}
+        self.context.copy(self.host, self.saved, self.cache, self.kept).wait()
+
+    def start(self, direction: str) -> kvferry.Ticket:
+        copy = partial(self.context.copy, stream=self.streams[direction], **self.options)
+        if direction == "load":
+            return copy(self.cache, self.loaded, self.host, self.saved)
+        return copy(self.host, self.written, self.cache, self.kept)
+
+    def run(self, direction: str) -> None:
+        ticket = self.start(direction)
+        ticket.wait()
+        self.route = ticket.route
+
+    def _items(self) -> Iterator[torch.Tensor]:
+        return (plane.view(self.cache.items, -1) for plane in self.planes)
+
+    def poison(self) -> None:
+        loaded = self.loaded.cuda()
+        for items in self._items():
+            items[loaded] = 0
+        self.context.copy(self.host, self.written, self.cache, self.loaded).wait()
+
+    def verify(self, direction: str) -> None:
+        if direction == "store":
+            self.context.copy(self.cache, self.loaded, self.host, self.written).wait()
+        loaded, kept = self.loaded.cuda(), self.kept.cuda()
+        if not all(same_bits(items[loaded], items[kept]) for items in self._items()):
+            raise SystemExit(f"{self.name}: a {direction} delivered wrong bytes")
+
+
+def make_traffic(context: kvferry.Context, arguments: argparse.Namespace) -> Iterator[Traffic]:
+    pages = arguments.pool_gib * (1 << 30) // PAGE_BYTES
+    planes = make_planes(pages, arguments.sample)
+    by_page, by_token = context.pool(planes), context.pool(planes, paged=True)
+    layer_first = torch.empty(len(planes), *planes[0].shape, dtype=planes[0].dtype)
+    pairs = {
+        "item-major, 2 MiB runs": (by_page, context.host_pool(by_page, pages)),
+        "item-major, 128 KiB runs": (by_token, context.host_pool(by_token, pages * PAGE_TOKENS)),
+        "layer-first, 32 KiB runs": (by_page, context.pool(list(layer_first), pin=True)),
+        "layer-first, 2 KiB runs": (by_token, context.pool(list(layer_first), paged=True)),
+    }
+    if arguments.sample is not None:
+        pairs["packed, 2 MiB items"] = (by_page, context.host_pool(by_page, pages, packed="bf16"))
+    for name, (cache, host) in pairs.items():
+        for variant in arguments.variants:
+            options = dict(pair.split("=") for pair in variant.split(",") if pair != "default")
+            options = {key: int(text) if text.isdigit() else text for key, text in options.items()}
+            if "2 KiB runs" in name.split(", ") and options.get("route") in ("dma", "staged"):
+                continue  # a call for each piece takes a tenth of a second
+            yield Traffic(f"{name}, {variant}", context, planes, cache, host, options)
+
+
+def beside_gemms(
+    run: Callable[[], object], link: Callable[[], object], loops: dict[str, GemmLoop], rounds: int
+) -> Row:
+    idle = median_seconds({"copy": run, "link": link}, 2 * rounds + 1)
+    row: Row = {"idle, of L": idle["link"] / idle["copy"]}
+    for name, loop in loops.items():
+        turns = [(loop.run(None)[0], *loop.run(run)) for _ in range(rounds)]
+        alone, loaded, copy = (statistics.median(column) for column in zip(*turns, strict=True))
+        row |= {f"{name}, of L": idle["link"] / copy, f"{name}, GEMM time": loaded / alone}
+    return row
+
+
+def both_ways(traffic: Traffic, memcpy: Memcpy, rounds: int) -> Row:
+    def start_both(mover: Traffic | Memcpy) -> None:
+        mover.start("load")
+        mover.start("store")
+
+    traffic.poison()
+    runs = {"copy": partial(start_both, traffic), "link": partial(start_both, memcpy)}
+    seconds = median_seconds(runs, 2 * rounds + 1)
+    traffic.context.synchronize()
+    traffic.verify("load")
+    traffic.verify("store")
+    return {
+        "both ways": traffic.name,
+        "GB/s": 2 * REQUEST_BYTES / seconds["copy"] / 1e9,
+        "of two memcpys": seconds["link"] / seconds["copy"],
+    }
+
+
+def measure(context: kvferry.Context, arguments: argparse.Namespace) -> list[Row]:
+    loops = {name: GemmLoop(*shape) for name, shape in GEMMS.items()}
+    memcpy = Memcpy()
+    links = {direction: partial(memcpy.run, direction) for direction in ("load", "store")}
+    beside = partial(beside_gemms, loops=loops, rounds=arguments.rounds)
+    rows: list[Row] = [
+        {"copy": "one memcpy", "way": direction, "route": "", **beside(link, link)}
+        for direction, link in links.items()
+    ]
+    duplex = []
+    for traffic in make_traffic(context, arguments):
+        try:
+            for direction, link in links.items():
+                traffic.poison()
+                figures = beside(partial(traffic.run, direction), link)
+                traffic.verify(direction)
+                rows.append(
+                    {"copy": traffic.name, "way": direction, "route": traffic.route, **figures}
+                )
+            duplex.append(both_ways(traffic, memcpy, arguments.rounds))
+        except kvferry.UnavailableError as error:
+            duplex.append({"not run": traffic.name, "why": str(error)})
+    return rows + duplex
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sample", type=Path, help="real KV from entropy.py, for a packed pool")
+    parser.add_argument("--pool-gib", type=int, default=4, help="the size of each pool")
+    parser.add_argument("--rounds", type=int, default=3, help="the median counts")
+    parser.add_argument(
+        "--variants", nargs="+", default=["default"], help="keywords of copy, as route=dma"
+    )
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    torch.manual_seed(1)
+    with kvferry.Context() as context:
+        print_rows(measure(context, arguments), arguments.json)
+
+
+if __name__ == "__main__":
+    main()
