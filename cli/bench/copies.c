@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { USUAL_ROUNDS = 11 };
+enum { USUAL_ROUNDS = 11, MODEL_PLANES = 64 };
 
 static const method forced_routes[] = {
     {"dma", VARIANT, run_kvferry, .route = KVF_ROUTE_DMA, .may_be_slow = true},
@@ -162,7 +162,7 @@ void grid_suite(bench *b)
 }
 
 /* A count of 0 means a whole request. */
-static void scattered_pieces(bench *b, uint64_t piece_bytes, unsigned count)
+static void scattered_pieces(bench *b, uint64_t piece_bytes, uint32_t planes, unsigned count)
 {
     for (unsigned direction = TO_DEVICE; direction <= TO_HOST; direction++) {
         if (!selects(b->options.directions, direction)) {
@@ -170,13 +170,15 @@ static void scattered_pieces(bench *b, uint64_t piece_bytes, unsigned count)
         }
         request r = request_over_link(b, direction);
         r.piece_bytes = piece_bytes;
+        r.planes = planes;
         r.bytes = count != 0 ? count * piece_bytes : r.bytes;
         row line;
         if (count != 0) {
             row_start(&line, "%u x %s %s", count, format_size(piece_bytes).text,
                       direction_name(direction));
         } else {
-            row_start(&line, "%s %s", format_size(piece_bytes).text, direction_name(direction));
+            row_start(&line, "%s, %u plane%s %s", format_size(piece_bytes).text, planes,
+                      planes == 1 ? "" : "s", direction_name(direction));
         }
         row_text(&line, "direction", direction_name(direction));
         link_case(b, &r, &line, count != 0);
@@ -191,16 +193,20 @@ void pieces_suite(bench *b)
     static const uint64_t short_sizes[] = {4 * KIB, 16 * KIB, 24 * KIB, 28 * KIB, 64 * KIB};
     static const unsigned short_counts[] = {16, 256, 10000};
     if (b->options.piece_bytes != 0) {
-        scattered_pieces(b, b->options.piece_bytes, 0);
+        scattered_pieces(b, b->options.piece_bytes, MODEL_PLANES, 0);
         return;
     }
     for (size_t i = 0; i < LENGTH(sizes); i++) {
-        scattered_pieces(b, sizes[i], 0);
+        scattered_pieces(b, sizes[i], MODEL_PLANES, 0);
+    }
+    /* The worst case: an id for every piece, anywhere in the pool. */
+    for (size_t i = 0; sizes[i] <= 32 * KIB; i++) {
+        scattered_pieces(b, sizes[i], 1, 0);
     }
     for (size_t i = 0; i < LENGTH(short_counts); i++) {
         for (size_t j = 0; j < LENGTH(short_sizes); j++) {
             if (short_counts[i] * short_sizes[j] <= b->pool_bytes / 2) {
-                scattered_pieces(b, short_sizes[j], short_counts[i]);
+                scattered_pieces(b, short_sizes[j], 1, short_counts[i]);
             }
         }
     }

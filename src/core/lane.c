@@ -51,10 +51,11 @@ static kvf_status equip(kvf_device *device, const kvf_lanes *lanes, kvf_lane *la
     for (uint32_t slot = 0; slot < lanes->slots; slot++) {
         KVF_TRY(need_event(accel, &lane->filled[slot]));
         KVF_TRY(need_event(accel, &lane->emptied[slot]));
+        if (lane->streams[slot] == NULL) {
+            KVF_TRY(accel->ops->stream_create(accel, &lane->streams[slot]));
+        }
     }
-    if (lane->kernel_stream == NULL) {
-        KVF_TRY(accel->ops->stream_create(accel, &lane->kernel_stream));
-    }
+    KVF_TRY(need_event(accel, &lane->begun));
     KVF_TRY(accel->ops->allocate(accel, bytes, &lane->ring));
     kvf_count(device->context, KVF_COUNT_DEVICE_STAGING, bytes);
     return KVF_OK;
@@ -69,10 +70,11 @@ void kvf_lanes_close(kvf_device *device, kvf_lanes *lanes)
         for (uint32_t slot = 0; slot < lanes->slots; slot++) {
             drop_event(accel, lane->filled[slot]);
             drop_event(accel, lane->emptied[slot]);
+            if (lane->streams[slot] != NULL) {
+                accel->ops->stream_destroy(accel, lane->streams[slot]);
+            }
         }
-        if (lane->kernel_stream != NULL) {
-            accel->ops->stream_destroy(accel, lane->kernel_stream);
-        }
+        drop_event(accel, lane->begun);
         if (lane->known_to_cufile) {
             device->context->io.cufile.cuFileBufDeregister(kvf_pointer(lane->ring));
         }

@@ -19,8 +19,11 @@ typedef struct kvf_lane {
     void *idle;        /* an event: the latest copy has left the ring */
     bool used;
 
-    /* A device lane runs its kernels beside the caller's stream, which carries the DMA. */
-    void *kernel_stream;
+    /* A device lane runs its kernels beside the caller's stream, which carries the DMA. Each slot
+     * has its own stream: a busy GPU has room only between two of the model's kernels, and a stream
+     * gets one kernel into each such gap. */
+    void *streams[KVF_MAX_SLOTS];
+    void *begun; /* an event: the caller's stream has reached the latest copy */
     bool offered_to_cufile, known_to_cufile;
     void *filled[KVF_MAX_SLOTS], *emptied[KVF_MAX_SLOTS];
 } kvf_lane;

@@ -99,16 +99,18 @@ static kvf_status pass_host_ring(kvf_feed *feed, kvf_chunk frame, uint32_t index
     return ACCEL(signal, flag_of(feed, &record->reached), index + 2, stream);
 }
 
-/* The far hop runs on the caller's stream and the near one on the lane's, so that both are busy. */
+/* The far hop runs on the caller's stream and the near one on the slot's, so that both are busy. */
 static kvf_status pass_device_ring(kvf_feed *feed, kvf_chunk frame, uint32_t index, void *stream)
 {
     kvf_lane *lane = feed->job->lane;
     bool loads = feed->job->request.far == KVF_SRC;
-    void *filler = loads ? stream : lane->kernel_stream;
-    void *emptier = loads ? lane->kernel_stream : stream;
     uint32_t slot = index % feed->ring.slots;
+    void *filler = loads ? stream : lane->streams[slot];
+    void *emptier = loads ? lane->streams[slot] : stream;
     if (index >= feed->ring.slots) {
         KVF_TRY(ACCEL(event_wait, lane->emptied[slot], filler));
+    } else if (!loads) {
+        KVF_TRY(ACCEL(event_wait, lane->begun, filler));
     }
     KVF_TRY((loads ? far_hop : near_hop)(feed, frame, index, filler));
     KVF_TRY(kvf_device_order(feed->device, emptier, filler, lane->filled[slot]));
@@ -127,7 +129,7 @@ static kvf_status pass_frames(kvf_feed *feed, void *stream)
     }
     KVF_TRY(kvf_lists_enqueue(feed, stream));
     KVF_TRY(on_host ? ACCEL(signal, flag_of(feed, &job->record->reached), 1, stream)
-                    : kvf_device_order(feed->device, lane->kernel_stream, stream, lane->filled[0]));
+                    : ACCEL(event_record, lane->begun, stream));
     kvf_chunker frames;
     kvf_chunker_init(&frames, &job->request, kvf_chunk_whole(&job->request),
                      feed->ring.frame_bytes);
@@ -151,8 +153,11 @@ static void through_ring(kvf_feed *feed, void *stream)
     if (feed->ring_place == KVF_HOST && (stores || failed)) {
         park_until_work_ends(feed, feed->ring.frames, stream);
     } else if (feed->ring_place == KVF_DEVICE && (!stores || failed)) {
-        or_wait(feed, kvf_device_order(feed->device, stream, lane->kernel_stream, lane->filled[0]),
-                lane->kernel_stream);
+        for (uint32_t slot = 0; slot < kvf_min(feed->ring.slots, feed->ring.frames); slot++) {
+            void *beside = lane->streams[slot];
+            or_wait(feed, kvf_device_order(feed->device, stream, beside, lane->filled[slot]),
+                    beside);
+        }
     }
     lane->used = or_wait(feed, ACCEL(event_record, lane->idle, stream), stream);
     pthread_mutex_unlock(&lane->enqueuing);
