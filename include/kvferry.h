@@ -188,7 +188,8 @@ typedef struct kvf_plane {
     uint64_t base;
     /* 0, or the address of a uint64 in device memory that is added to `base`. It is read in stream
      * order as each copy runs. What it points to cannot be checked, and must be device memory or
-     * pinned memory, as the pool's place says. */
+     * pinned memory, as the pool's place says. Only a kernel reads it, so a host pool that has one
+     * can be copied to or from a device alone. */
     uint64_t base_entry;
     uint64_t page_items; /* 0: no pages, so that item i is at i * item_stride */
     uint64_t page_stride;
@@ -291,8 +292,9 @@ enum {
 typedef struct kvf_copy_options {
     size_t size;
     /* The copy starts after the stream's earlier work, and later work sees it finished. A copy with
-     * no stream starts after the earlier copies that write what it uses or read what it writes,
-     * through the same pool or as spans; wait on its ticket before a stream uses the same bytes. */
+     * no stream starts after the earlier copies that write what it uses or read what it writes, if
+     * both name those bytes by one pool or both by spans; wait on its ticket before a stream uses
+     * them. */
     void *stream;
     kvf_route route;
     kvf_io io;

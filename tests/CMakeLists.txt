@@ -30,6 +30,13 @@ add_custom_target(
   COMMAND ${CMAKE_COMMAND} -E copy ${cmocka_file} ${gpu_tests}/libcmocka.so.0
   COMMAND ${CMAKE_COMMAND} -E copy ${CMAKE_CURRENT_SOURCE_DIR}/run_on_gpu ${gpu_tests})
 
+# Sanitizers are slow, so each gets fewer random cases, and others than the plain build.
+if(KVF_SANITIZE MATCHES thread)
+  set(chance KVF_TEST_SEED=3 KVF_TEST_ROUNDS=100)
+elseif(KVF_SANITIZE)
+  set(chance KVF_TEST_SEED=2 KVF_TEST_ROUNDS=200)
+endif()
+
 # Builds test_<name>, and registers it once for each driver that follows: none, fake or gpu.
 # The library's calls to the functions after WRAP go to the suite's __wrap_ functions.
 function(kvf_add_suite name)
@@ -41,10 +48,11 @@ function(kvf_add_suite name)
   endforeach()
   foreach(driver ${suite_UNPARSED_ARGUMENTS})
     add_test(NAME ${name}.${driver} COMMAND test_${name})
-    set_tests_properties(${name}.${driver} PROPERTIES LABELS ${driver} TIMEOUT 300)
+    set_tests_properties(${name}.${driver} PROPERTIES LABELS ${driver} TIMEOUT 300
+                                                      ENVIRONMENT "${chance}")
     if(driver STREQUAL "fake")
       add_dependencies(test_${name} fake_cufile)
-      set_tests_properties(${name}.fake PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${KVF_FAKE_CUDA_DIR})
+      set_property(TEST ${name}.fake APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${KVF_FAKE_CUDA_DIR})
     elseif(driver STREQUAL "gpu")
       set_tests_properties(${name}.gpu PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
       add_dependencies(gpu_tests test_${name})
@@ -60,6 +68,7 @@ kvf_add_suite(codec none SOURCES codec/fuzz.c codec/samples.c)
 kvf_add_suite(plan none)
 kvf_add_suite(routes fake gpu)
 kvf_add_suite(streams fake gpu)
+kvf_add_suite(limits fake gpu)
 kvf_add_suite(pinning fake gpu WRAP fopen64 syscall)
 kvf_add_suite(driver_faults fake)
 kvf_add_suite(files fake gpu)

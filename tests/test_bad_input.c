@@ -103,6 +103,7 @@ TEST(a_bad_pool_descriptor)
     INVALID(desc.planes = NULL, "planes is NULL");
     INVALID(desc.plane_count = 0, "plane_count is 0");
     INVALID(desc.plane_count = KVF_MAX_PLANES + 1, "65536");
+    INVALID(desc.path_count = 1, "not a file");
     INVALID(desc.flags = KVF_POOL_GROW, "flags");
     INVALID(plane.base = 0, "null");
     INVALID(plane.base = UINT64_MAX - 500, "overflows");
@@ -145,6 +146,7 @@ TEST(a_bad_copy_descriptor)
     INVALID(dst.id_type = 5, "dst.id_type");
     INVALID(src.id_place = KVF_FILE, "src.id_place");
     INVALID(dst.first_plane = src.first_plane = 3, "plane");
+    INVALID(dst.first_plane = src.first_plane = 2, "first_plane is 2");
     INVALID(dst.plane_count = src.plane_count = 3, "plane");
     INVALID((dst.first_plane = 1, dst.plane_count = UINT32_MAX), "plane");
     INVALID(dst.plane_count = 1, "plane");
@@ -157,7 +159,7 @@ TEST(a_bad_copy_descriptor)
 #undef GOOD
 #undef CALL
     assert_int_equal(counter("copies"), 0);
-    assert_int_equal(counter("refused_copies"), 19);
+    assert_int_equal(counter("refused_copies"), 20);
     assert_pool(copy.dst);
     assert_copy(&copy);
 }
@@ -254,13 +256,17 @@ TEST(a_byte_that_is_written_twice)
 {
     request copy = good_copy();
     copy.dst_ids = (id_list)IDS(7, 3, 7);
-    assert_refused(&copy, KVF_ERROR_INVALID, "7");
+    assert_refused(&copy, KVF_ERROR_INVALID, "dst.ids[0] and dst.ids[2] are both 7");
+    copy.dst = pool_new(PAGEABLE, 100000, 2, 1);
+    copy.src = pool_new(PAGEABLE, 3, 2, 1);
+    assert_refused(&copy, KVF_ERROR_INVALID, "dst.ids[0] and dst.ids[2] are both 7");
 
+    copy = good_copy();
     copy.dst = pool_describe(PAGEABLE, 39, 2, 100);
     copy.dst->planes[0].item_stride = 99;
     pool_open(copy.dst, 0);
     copy.dst_ids = (id_list)IDS(7, 3, 8);
-    assert_refused(&copy, KVF_ERROR_INVALID, "");
+    assert_refused(&copy, KVF_ERROR_INVALID, "overlap");
     copy.dst_ids = (id_list)IDS(7, 3, 9);
     assert_copy(&copy);
 }
@@ -271,7 +277,7 @@ TEST(a_byte_that_is_read_and_written)
     copy.src = copy.dst;
     copy.dst_ids = (id_list)IDS(10, 11, 2);
     copy.src_ids = (id_list)IDS(2, 20, 21);
-    assert_refused(&copy, KVF_ERROR_INVALID, "");
+    assert_refused(&copy, KVF_ERROR_INVALID, "overlap");
 
     model_pool *shifted = scratch(sizeof *shifted);
     *shifted = *copy.dst;
@@ -279,7 +285,7 @@ TEST(a_byte_that_is_read_and_written)
     pool_open(shifted, 0);
     copy.src = shifted;
     copy.src_ids = (id_list)IDS(9, 20, 21);
-    assert_refused(&copy, KVF_ERROR_INVALID, "");
+    assert_refused(&copy, KVF_ERROR_INVALID, "overlap");
     copy.src_ids = (id_list)IDS(8, 20, 21);
     assert_copy(&copy);
 }
@@ -290,7 +296,7 @@ TEST(two_pools_over_one_file_are_checked_for_overlap)
     *copy.src = *copy.dst;
     pool_open(copy.src, 0);
     copy.src_ids = (id_list)IDS(1, 2);
-    assert_refused(&copy, KVF_ERROR_INVALID, "");
+    assert_refused(&copy, KVF_ERROR_INVALID, "overlap");
     copy.src_ids = (id_list)IDS(2, 3);
     assert_copy(&copy);
 }
@@ -312,12 +318,16 @@ TEST(bad_spans)
     INVALID(to[1] = 0, "null");
     INVALID(bytes[1] = (uint64_t)-100, "bytes[1]");
     INVALID(from[1] = UINT64_MAX - 50, "[1]");
-    INVALID(to[1] = at + 99, "");
-    INVALID(from[0] = at + 199, "");
+    INVALID(to[1] = at + 99, "overlap");
+    INVALID(from[0] = at + 199, "overlap");
     INVALID((TO_FILE(0, KVF_MAX_FILE_BYTES)), "[1]");
     INVALID((TO_FILE(0, (uint64_t)-4096)), "[1]");
-    INVALID((TO_FILE(0, 99)), "");
+    INVALID((TO_FILE(0, 99)), "overlap");
     REFUSES(dst.place = KVF_DEVICE, KVF_ERROR_UNAVAILABLE, "no accelerator");
+#undef CALL
+#define CALL kvf_copy_spans(rig.context, &dst, &src, count > 2 ? bytes : NULL, count, NULL, NULL)
+    INVALID(uint64_t count = 2, "bytes is NULL");
+    INVALID(uint64_t count = KVF_MAX_COUNT + 1, "67108864");
 #undef GOOD
 #undef CALL
     assert_buffer(memory);
@@ -380,6 +390,19 @@ TEST(an_existing_file_is_never_truncated)
     assert_buffer(file);
 }
 
+TEST(a_copy_whose_size_overflows)
+{
+    enum { PLANES = 4096, IDS = 4096 };
+    kvf_plane *planes = scratch(PLANES * sizeof *planes);
+    for (uint32_t i = 0; i < PLANES; i++) {
+        planes[i] = (kvf_plane){.base = 4096, .segment_bytes = KVF_MAX_ITEM_BYTES};
+    }
+    kvf_pool_desc desc = {.size = sizeof desc, .items = 1, .planes = planes, .plane_count = PLANES};
+    kvf_items items = {.size = sizeof items, .ids = scratch(IDS * sizeof(int64_t)), .count = IDS};
+    assert_ok(kvf_pool_wrap(rig.context, &desc, &items.pool));
+    assert_error(kvf_copy(rig.context, &items, &items, NULL, NULL), KVF_ERROR_INVALID, "overflows");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -401,6 +424,7 @@ int main(void)
         CASE(a_missing_directory_is_named_and_leaves_no_file),
         CASE(a_path_that_cannot_hold_the_pool),
         CASE(an_existing_file_is_never_truncated),
+        CASE(a_copy_whose_size_overflows),
     };
     return run_suite("bad_input", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -8,7 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { ITEMS = 16, ITEM_BYTES = 64 * 1024, NOT_ON_THIS_FILE_SYSTEM = 5030, BAD_VALUE = 5022 };
+enum { ITEMS = 16, ITEM_BYTES = 64 * 1024 };
+enum { NOT_ON_THIS_FILE_SYSTEM = 5030, BAD_VALUE = 5022, NO_DRIVER_MODULE = 5001 };
 
 static bool cufile_accepts(void)
 {
@@ -121,6 +122,14 @@ TEST(gds_on_overlayfs_falls_back_and_says_why)
     assert_non_null(strstr(info.no_cufile, "5030"));
 }
 
+TEST(a_cufile_that_does_not_start_falls_back)
+{
+    need_fake();
+    fake.fail_call("cuFileDriverOpen", 1, INT32_MAX, NO_DRIVER_MODULE);
+    request copy = through_cufile(false);
+    assert_false(assert_exact(&copy));
+}
+
 /* Whether the library falls back or fails, it must not pass missing bytes off as done. */
 static void assert_truthful(const request *copy)
 {
@@ -170,6 +179,7 @@ int main(void)
         CASE(the_end_of_the_file_is_an_error),
         CASE(it_is_used_only_when_asked_for),
         CASE(gds_on_overlayfs_falls_back_and_says_why),
+        CASE(a_cufile_that_does_not_start_falls_back),
         CASE(every_result_is_checked),
     };
     return run_suite("cufile", ANY_DRIVER, tests, COUNT_OF(tests));

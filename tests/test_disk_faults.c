@@ -490,14 +490,17 @@ TEST(threads_do_the_work_where_io_uring_is_forbidden)
     assert_int_equal(counter("fallback_no_io_uring") > 0, pool_info(copy.src).direct);
 }
 
-TEST(a_copy_survives_when_no_more_io_urings_can_be_made)
+TEST(copies_survive_an_io_uring_that_stops_working)
 {
     need_io(KVF_IO_URING);
-    request copy = file_copy(&settings[1], false);
+    request copy = file_copy(&settings[3], false);
     copy.options.io = KVF_IO_URING;
-    disk_refuse((disk_refusals){.uring = EMFILE});
+    disk_refuse((disk_refusals){.uring = EMFILE, .uring_submit = ENOMEM});
     assert_copy(&copy);
-    assert_true(disk_seen().uring_entries > 0 || counter("fallback_no_io_uring") > 0);
+    pool_refill(copy.src);
+    assert_copy(&copy);
+    assert_true(counter("fallback_no_io_uring") > 0);
+    assert_int_equal(disk_seen().uring_entries, 0);
 }
 
 int main(void)
@@ -520,7 +523,7 @@ int main(void)
         IO_CASES(a_file_is_created_where_fallocate_is_refused),
         CASE(a_pool_that_does_not_fit_on_the_disk_leaves_no_file),
         CASE(threads_do_the_work_where_io_uring_is_forbidden),
-        CASE(a_copy_survives_when_no_more_io_urings_can_be_made),
+        CASE(copies_survive_an_io_uring_that_stops_working),
     };
     return run_suite("disk_faults", ANY_DRIVER, tests, COUNT_OF(tests));
 }

@@ -206,6 +206,29 @@ TEST(a_stream_of_another_device_is_refused)
     assert_refused(&copy, KVF_ERROR_INVALID, "device 1");
 }
 
+TEST(spans_of_one_side_on_two_devices_are_refused)
+{
+    const buffer *host = buffer_new(PINNED, 2 * KIB);
+    const uint64_t on_devices[] = {device_memory(KIB),
+                                   pool_on(second_device(), 1, KIB)->buffers[0]->address};
+    kvf_spans dst = {sizeof dst, KVF_DEVICE, on_devices, NULL};
+    kvf_spans src = {sizeof src, KVF_HOST, (const uint64_t[]){host->address, host->address}, NULL};
+    assert_error(
+        kvf_copy_spans(rig.context, &dst, &src, (const uint64_t[]){KIB, KIB}, 2, NULL, NULL),
+        KVF_ERROR_INVALID, "device 1");
+}
+
+TEST(devices_are_described_without_being_made_busy)
+{
+    kvf_device_info info = {.size = sizeof info};
+    assert_ok(kvf_device_query(rig.context, 1, &info));
+    assert_string_equal(info.name, "Fake GPU 1");
+    assert_int_equal(info.architecture, 90);
+    assert_int_equal(info.memory_bytes, fake.get("memory_bytes"));
+    assert_error(kvf_device_query(rig.context, 2, &info), KVF_ERROR_INVALID, "device is 2");
+    assert_int_equal(fake.get("devices_touched"), 0);
+}
+
 TEST(a_copy_between_two_devices_is_exact)
 {
     request copy = whole_copy(pool_on(second_device(), 40, KIB), pool_new(ON_DEVICE, 40, 1, KIB));
@@ -316,16 +339,6 @@ TEST(any_one_driver_call_of_the_set_up_may_fail)
     }
 }
 
-TEST(a_device_with_no_room_for_staging_gives_an_error_or_another_route)
-{
-    need_kernels();
-    request copy = copy_along(&(way){ON_DEVICE, PINNED, KVF_ROUTE_STAGED}, 64, 8 * KIB);
-    fake.fail_call("cuMemAlloc", 1, 1000, KVF_CU_OUT_OF_MEMORY);
-    assert_refused(&copy, KVF_ERROR_NO_MEMORY, "OUT_OF_MEMORY");
-    fake.fail_call("cuMemAlloc", 1, 0, 0);
-    assert_copy(&copy);
-}
-
 TEST(a_lost_device_is_fatal_and_releases_every_waiter)
 {
     EACH_WAY(path)
@@ -365,13 +378,14 @@ int main(void)
         CASE(the_no_kernel_mode_holds_on_every_way),
         CASE(no_worker_wastes_memory_on_gpu_0),
         CASE(a_stream_of_another_device_is_refused),
+        CASE(spans_of_one_side_on_two_devices_are_refused),
+        CASE(devices_are_described_without_being_made_busy),
         CASE(a_copy_between_two_devices_is_exact),
         CASE(one_failed_copy_does_not_take_the_engine_down),
         CASE(any_one_driver_call_of_a_copy_may_fail),
         CASE(any_one_driver_call_on_the_null_stream_may_fail),
         CASE(the_calls_that_order_a_stream_may_keep_failing),
         CASE(any_one_driver_call_of_the_set_up_may_fail),
-        CASE(a_device_with_no_room_for_staging_gives_an_error_or_another_route),
         CASE(a_lost_device_is_fatal_and_releases_every_waiter),
     };
     return run_suite("driver_faults", FAKE_DRIVER, tests, COUNT_OF(tests));

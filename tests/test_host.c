@@ -75,26 +75,6 @@ TEST(copies_with_no_stream_keep_submit_order_where_they_share_a_pool)
     }
 }
 
-static kvf_status copy_span(uint64_t dst, uint64_t src, uint64_t bytes)
-{
-    return kvf_copy_spans(rig.context, &(kvf_spans){.size = sizeof(kvf_spans), .starts = &dst},
-                          &(kvf_spans){.size = sizeof(kvf_spans), .starts = &src}, &bytes, 1, NULL,
-                          NULL);
-}
-
-TEST(spans_with_no_stream_keep_submit_order_where_they_share_bytes)
-{
-    buffer *chain = buffer_new(PAGEABLE, 6 * MIB);
-    for (uint64_t at = MIB; at < chain->bytes; at += MIB) {
-        assert_ok(copy_span(chain->address + at, chain->address + at - MIB, MIB));
-        memcpy(chain->model + at, chain->model, MIB);
-    }
-    assert_ok(copy_span(chain->address, chain->address + chain->bytes - 64, 64));
-    memcpy(chain->model, chain->model + chain->bytes - 64, 64);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
-    assert_buffer(chain);
-}
-
 TEST(closing_a_pool_waits_for_its_copies)
 {
     request copy = large_copy();
@@ -166,7 +146,7 @@ static int count_answers_in_child(const request *copy, kvf_ticket *ticket)
     alarm(10);
     kvf_pool_info info = {.size = sizeof info};
     const kvf_status answers[] = {submit(copy, NULL),
-                                  copy_span(1, 2, 1),
+                                  kvf_copy_spans(rig.context, NULL, NULL, NULL, 0, NULL, NULL),
                                   kvf_ticket_wait(ticket, KVF_FOREVER),
                                   kvf_context_wait(rig.context, KVF_FOREVER),
                                   kvf_pool_query(rig.context, copy->dst->handle, &info),
@@ -290,6 +270,18 @@ TEST(every_value_has_a_name)
     assert_string_equal(kvf_version(), KVF_VERSION);
 }
 
+TEST(a_long_copy_of_odd_pieces_is_exact)
+{
+    static const uint64_t sizes[] = {37, 1000, 70001};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        uint64_t items = 5 * MIB / 2 / sizes[i];
+        request copy = whole_copy(pool_new(PAGEABLE, items, 2, sizes[i]),
+                                  pool_new(PAGEABLE, items, 2, sizes[i]));
+        copy.dst_ids.values = random_ids(items, items);
+        assert_copy(&copy);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -299,7 +291,6 @@ int main(void)
         CASE(a_context_opens_whether_or_not_there_is_a_driver),
         CASE(a_created_pool_is_zeroed_and_item_major),
         CASE(copies_with_no_stream_keep_submit_order_where_they_share_a_pool),
-        CASE(spans_with_no_stream_keep_submit_order_where_they_share_bytes),
         CASE(closing_a_pool_waits_for_its_copies),
         CASE(tickets_outlive_their_context),
         CASE(unread_tickets_do_not_use_up_the_room_for_copies),
@@ -309,6 +300,7 @@ int main(void)
         CASE(the_log_gets_routes_and_failures_up_to_its_level),
         CASE(an_error_that_nobody_read_sticks_to_the_context_once),
         CASE(every_value_has_a_name),
+        CASE(a_long_copy_of_odd_pieces_is_exact),
     };
     return run_suite("host", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -196,6 +196,25 @@ TEST(planes_that_share_pages_can_be_pinned)
     assert_both_ways(load);
 }
 
+TEST(a_pool_that_shares_a_page_with_the_callers_registration_works)
+{
+    model_pool *host = flat_pool(64 * KIB, KIB);
+    pin(host->buffers[0]->address + 6000, 9000);
+    pool_open(host, KVF_POOL_PIN);
+    assert_both_ways(whole_copy(pool_new(ON_DEVICE, 64, 1, KIB), host));
+}
+
+TEST(a_pool_may_lie_in_hundreds_of_registrations)
+{
+    use_chunks(4 * KIB, 0);
+    model_pool *host = flat_pool(300 * 4 * KIB, 3000);
+    pool_open(host, KVF_POOL_PIN);
+    request load = whole_copy(pool_new(ON_DEVICE, host->items, 1, 3000), host);
+    load.src_ids.values = random_ids(host->items, host->items);
+    assert_both_ways(load);
+    assert_int_equal(counter("fallback_pageable"), 0);
+}
+
 TEST(memory_that_is_pinned_later_leaves_the_slow_route)
 {
     model_pool *host = flat_pool(MIB, 64 * KIB);
@@ -359,6 +378,8 @@ int main(void)
         CASE(what_the_caller_pinned_is_never_unpinned),
         CASE(a_range_pinned_by_two_pools_still_works_when_the_first_closes),
         CASE(planes_that_share_pages_can_be_pinned),
+        CASE(a_pool_that_shares_a_page_with_the_callers_registration_works),
+        CASE(a_pool_may_lie_in_hundreds_of_registrations),
         CASE(memory_that_is_pinned_later_leaves_the_slow_route),
         CASE(a_pool_of_65_mib_does_not_take_128),
         CASE(start_up_does_not_fault_pages_in_under_the_drivers_lock),

@@ -165,6 +165,52 @@ TEST(offsets_past_4_gib)
     }
 }
 
+/* Small pieces that lie gigabytes apart on the host are sorted coarsely. Only the pages of this
+ * pool exist; each is checked as a pool of its own, for which the ids of the others are out of
+ * range. */
+TEST(small_pieces_far_apart_on_the_host)
+{
+    enum { PAGES = 12, PAGE_ITEMS = 50, ITEMS = PAGES * PAGE_ITEMS, ITEM_BYTES = 132 };
+    const uint64_t page_stride = 200 * MIB;
+    uint64_t base = (uintptr_t)map_pages(PAGES * page_stride);
+    model_pool *pages[PAGES];
+    for (int i = 0; i < PAGES; i++) {
+        pages[i] = pool_describe(PAGEABLE, PAGE_ITEMS, 1, ITEM_BYTES);
+        pages[i]->buffers[0] =
+            buffer_over(PINNED, base + i * page_stride, pages[i]->buffers[0]->bytes);
+        pin(base + i * page_stride, pages[i]->buffers[0]->bytes);
+    }
+    model_pool *host = scratch(sizeof *host);
+    *host = *pages[0];
+    host->items = ITEMS;
+    host->planes[0].page_items = PAGE_ITEMS;
+    host->planes[0].page_stride = page_stride;
+    pool_open(host, 0);
+
+    request store = whole_copy(host, pool_new(ON_DEVICE, ITEMS, 1, ITEM_BYTES));
+    store.options.flags = KVF_COPY_SKIP_NEGATIVE;
+    size_t routes = context_info().no_kernels == NULL ? COUNT_OF(memory_routes) : 2;
+    for (size_t route = 0; route < routes; route++) {
+        int64_t *ids = random_ids(ITEMS, ITEMS);
+        ids[0] = ids[77] = route % 2 == 0 ? -1 : ids[0];
+        store.count = route % 2 == 0 ? ITEMS : 77;
+        store.dst_ids.values = ids;
+        store.options.route = memory_routes[route];
+        kvf_ticket *ticket = NULL;
+        assert_ok(submit(&store, &ticket));
+        assert_finishes(ticket);
+        for (int i = 0; i < PAGES; i++) {
+            request part = store;
+            part.dst = pages[i];
+            reference_copy(&part);
+            assert_pool(pages[i]);
+            for (int position = 0; position < ITEMS; position++) {
+                ids[position] -= PAGE_ITEMS;
+            }
+        }
+    }
+}
+
 /* Drivers have crashed on big batches. The fake refuses one of more than 8,192 entries. */
 TEST(tens_of_thousands_of_scattered_pieces)
 {
@@ -239,6 +285,7 @@ int main(void)
         CASE(kernel_corners),
         CASE(a_grid_of_many_blocks_ends_before_its_ticket_does),
         CASE(offsets_past_4_gib),
+        CASE(small_pieces_far_apart_on_the_host),
         CASE(tens_of_thousands_of_scattered_pieces),
         CASE(the_no_kernel_mode_launches_nothing),
         CASE(staging_stays_within_its_bounds),

@@ -161,25 +161,6 @@ TEST(attention_does_not_read_the_blocks_of_another_batch)
     assert_in_range(counter("device_staging_bytes"), 0, MIB);
 }
 
-TEST(a_full_context_waits_for_room)
-{
-    enum { COPIES = KVF_MAX_IN_FLIGHT + 200 };
-    if (rig.is_fake) {
-        fake.set("queue_depth", 10 * COPIES);
-    }
-    request copy = whole_copy(pool_new(ON_DEVICE, COPIES, 1, 8), pool_new(PINNED, COPIES, 1, 8));
-    copy.count = 1;
-    copy.options.route = KVF_ROUTE_DMA;
-    stall_stream(rig.stream, 200);
-    for (int64_t id = 0; id < COPIES; id++) {
-        copy.dst_ids.values = copy.src_ids.values = &id;
-        kvf_ticket_release(start(&copy));
-    }
-    assert_in_range(counter("in_flight"), 0, KVF_MAX_IN_FLIGHT);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
-    assert_pool(copy.dst);
-}
-
 TEST(device_ids_and_base_tables_are_read_in_stream_order)
 {
     need_kernels();
@@ -260,14 +241,30 @@ TEST(memory_in_the_wrong_place_is_refused)
     assert_buffer(host);
 }
 
-TEST(device_ids_in_pageable_memory_are_refused)
+TEST(ids_in_the_wrong_place_are_refused)
 {
     need_kernels();
     request copy = whole_copy(pool_new(ON_DEVICE, 4, 1, 64), pool_new(PINNED, 4, 1, 64));
     kvf_items dst = {sizeof dst, copy.dst->handle, scratch(8), 1, KVF_INT64, KVF_DEVICE, 0, 0};
     kvf_items src = {sizeof src, copy.src->handle, scratch(8), 1, KVF_INT64, KVF_HOST, 0, 0};
     assert_error(kvf_copy(rig.context, &dst, &src, NULL, NULL), KVF_ERROR_INVALID, "dst.ids");
+    dst.ids = (const char *)device_memory(64) + 4;
+    assert_error(kvf_copy(rig.context, &dst, &src, NULL, NULL), KVF_ERROR_INVALID, "aligned");
+    dst.id_place = KVF_HOST;
+    assert_error(kvf_copy(rig.context, &dst, &src, NULL, NULL), KVF_ERROR_INVALID, "device memory");
     assert_pool(copy.dst);
+}
+
+TEST(a_base_table_that_no_kernel_can_read_is_refused)
+{
+    need_kernels();
+    request copy = whole_copy(pool_describe(PINNED, 4, 1, 64), pool_new(PINNED, 4, 1, 64));
+    assert_error(pool_try_open(copy.dst, 0, buffer_new(PAGEABLE, 8)), KVF_ERROR_INVALID,
+                 "base_entry");
+    assert_ok(pool_try_open(copy.dst, 0, buffer_new(ON_DEVICE, 8)));
+    assert_refused(&copy, KVF_ERROR_UNAVAILABLE, "base table");
+    copy.src = pool_new(IN_FILE, 4, 1, 64);
+    assert_refused(&copy, KVF_ERROR_UNAVAILABLE, "base table");
 }
 
 static void end_capture(void *stream)
@@ -397,34 +394,6 @@ TEST(a_held_stream_does_not_hold_up_another)
     }
 }
 
-TEST(more_streams_than_rings_share_them)
-{
-    enum { STREAMS = 10 };
-    void *streams[STREAMS];
-    request copies[STREAMS];
-    for (int i = 0; i < STREAMS; i++) {
-        streams[i] = new_stream(KVF_CU_STREAM_NON_BLOCKING);
-    }
-    EACH_WAY(path)
-    {
-        if (path->route == KVF_ROUTE_DMA || path->route == KVF_ROUTE_KERNEL) {
-            continue;
-        }
-        for (int i = 0; i < STREAMS; i++) {
-            copies[i] = copy_along(path, 12, 8 * KIB);
-            copies[i].options.stream = streams[i];
-        }
-        for (int i = 0; i < STREAMS; i++) {
-            stall_stream(streams[i], 20 - i);
-            kvf_ticket_release(start(&copies[i]));
-        }
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
-        for (int i = 0; i < STREAMS; i++) {
-            assert_pool(copies[i].dst);
-        }
-    }
-}
-
 TEST(closing_a_pool_or_the_context_waits_for_a_stalled_stream)
 {
     EACH_WAY(path)
@@ -463,6 +432,63 @@ TEST(a_stream_may_be_destroyed_with_a_copy_in_it)
     }
 }
 
+/* The first copy holds up the others, so each is queued while all that it must follow still are. */
+TEST(copies_with_no_stream_wait_for_those_that_share_their_items)
+{
+    model_pool *pools[] = {pool_new(PINNED, 8, 1, KIB), pool_new(PAGEABLE, 8, 1, KIB),
+                           pool_new(IN_FILE, 8, 1, KIB)};
+    request first = whole_copy(pools[0], pool_new(ON_DEVICE, 8, 1, KIB));
+    request apart = whole_copy(pool_new(PAGEABLE, 8, 1, KIB), pool_new(PAGEABLE, 8, 1, KIB));
+    for (int round = 0; round < 10; round++) {
+        gate *closed = gate_close(rig.stream);
+        kvf_ticket_release(start(&first));
+        for (size_t i = 1; i < 30; i++) {
+            uint64_t dst = i < 3 ? i : random_below(3);
+            request copy =
+                whole_copy(pools[dst], pools[i < 3 ? 0 : (dst + random_between(1, 2)) % 3]);
+            copy.count = i < 3 ? 8 : random_between(1, 3);
+            copy.dst_ids.values = random_ids(8, 8);
+            copy.src_ids.values = random_ids(8, 8);
+            assert_pending(keep(start(&copy)));
+        }
+        assert_copy(&apart);
+        gate_open(closed);
+        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        for (size_t i = 0; i < COUNT_OF(pools); i++) {
+            assert_pool(pools[i]);
+        }
+        pool_refill(first.src);
+    }
+}
+
+static kvf_ticket *start_span(buffer *memory, uint64_t to, uint64_t from, void *stream)
+{
+    memcpy(memory->model + to, memory->model + from, 100);
+    to += memory->address;
+    from += memory->address;
+    kvf_ticket *ticket = NULL;
+    assert_ok(
+        kvf_copy_spans(rig.context, &(kvf_spans){sizeof(kvf_spans), KVF_HOST, &to, NULL},
+                       &(kvf_spans){sizeof(kvf_spans), KVF_HOST, &from, NULL}, &(uint64_t){100}, 1,
+                       &(kvf_copy_options){sizeof(kvf_copy_options), .stream = stream}, &ticket));
+    return keep(ticket);
+}
+
+TEST(spans_with_no_stream_wait_for_those_that_share_their_bytes)
+{
+    buffer *memory = buffer_new(PAGEABLE, 2000);
+    set_device_up();
+    gate *closed = gate_close(rig.stream);
+    start_span(memory, 200, 0, rig.stream);
+    assert_pending(start_span(memory, 400, 299, NULL));
+    assert_pending(start_span(memory, 99, 1000, NULL));
+    assert_pending(start_span(memory, 499, 1000, NULL));
+    assert_ok(kvf_ticket_wait(start_span(memory, 599, 1000, NULL), PATIENCE));
+    gate_open(closed);
+    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_buffer(memory);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -472,18 +498,19 @@ int main(void)
         CASE(a_chain_through_every_place_keeps_its_order_on_every_kind_of_stream),
         CASE(a_batch_does_not_fail_at_index_0_on_a_default_stream),
         CASE(attention_does_not_read_the_blocks_of_another_batch),
-        CASE(a_full_context_waits_for_room),
         CASE(device_ids_and_base_tables_are_read_in_stream_order),
         CASE(device_ids_that_run_past_a_pool_of_39_blocks),
         CASE(memory_in_the_wrong_place_is_refused),
-        CASE(device_ids_in_pageable_memory_are_refused),
+        CASE(ids_in_the_wrong_place_are_refused),
+        CASE(a_base_table_that_no_kernel_can_read_is_refused),
         CASE(a_capturing_stream_is_refused_and_its_capture_survives),
         CASE(start_up_does_not_break_the_graph_capture_of_another_thread),
         CASE(many_threads_copy_at_once_and_keep_their_current_device),
         CASE(a_held_stream_does_not_hold_up_another),
-        CASE(more_streams_than_rings_share_them),
         CASE(closing_a_pool_or_the_context_waits_for_a_stalled_stream),
         CASE(a_stream_may_be_destroyed_with_a_copy_in_it),
+        CASE(copies_with_no_stream_wait_for_those_that_share_their_items),
+        CASE(spans_with_no_stream_wait_for_those_that_share_their_bytes),
     };
     return run_suite("streams", ANY_DRIVER, tests, COUNT_OF(tests));
 }

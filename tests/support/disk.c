@@ -280,6 +280,10 @@ static void put_error(struct io_uring *ring, const changed_entry *changed)
 
 WRAPPED(int, io_uring_submit_and_wait, (struct io_uring * ring, unsigned wanted))
 {
+    int error = refusals().uring_submit;
+    if (error != 0) {
+        return -error;
+    }
     unsigned count = ring->sq.sqe_tail - ring->sq.sqe_head;
     changed_entry *changed = calloc(count + 1, sizeof *changed);
     for (unsigned i = 0; i < count; i++) {

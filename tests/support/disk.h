@@ -21,7 +21,8 @@ typedef struct disk_fault {
 typedef struct disk_refusals {
     int direct_open; /* open or fcntl with O_DIRECT */
     int direct_io;   /* any transfer on such a descriptor */
-    int fallocate, sync, uring;
+    int fallocate, sync;
+    int uring, uring_submit;
 } disk_refusals;
 
 typedef struct disk_tally {
