@@ -177,7 +177,7 @@ TEST(ids_that_run_past_a_pool_of_39_blocks)
         assert_refused(&copy, KVF_ERROR_RANGE, "dst.ids[0] is 511");
     }
     copy.dst_ids = (id_list){0};
-    copy.src_ids = (id_list)IDS(0, 1, (1ll << 32) + 2);
+    copy.src_ids = (id_list)IDS(0, 1, (1LL << 32) + 2);
     assert_refused(&copy, KVF_ERROR_RANGE, "src.ids[2] is 4294967298");
     copy.src_ids = (id_list)IDS(0, INT64_MIN, 2);
     assert_refused(&copy, KVF_ERROR_RANGE, "src.ids[1]");
@@ -311,7 +311,8 @@ TEST(bad_spans)
     uint64_t to[] = {at, at + 100}, from[] = {at + 500, at + 600}, bytes[] = {100, 100};           \
     kvf_spans dst = {sizeof dst, KVF_HOST, to, NULL}, src = {sizeof src, KVF_HOST, from, NULL}
 #define CALL kvf_copy_spans(rig.context, &dst, &src, bytes, 2, NULL, NULL)
-#define TO_FILE(first, second) dst.place = KVF_FILE, dst.fds = fds, to[0] = first, to[1] = second
+#define TO_FILE(first, second)                                                                     \
+    dst.place = KVF_FILE, dst.fds = fds, to[0] = (first), to[1] = (second)
     INVALID(dst.place = 3, "dst.place");
     INVALID(src.starts = NULL, "src.starts");
     INVALID(src.place = KVF_FILE, "src.fds");

@@ -53,7 +53,7 @@ void fake_raise(fake_value value, int64_t at_least)
 
 void fake_note_device(int device)
 {
-    atomic_fetch_or_explicit(&values[FAKE_DEVICES_TOUCHED], 1ll << device, memory_order_relaxed);
+    atomic_fetch_or_explicit(&values[FAKE_DEVICES_TOUCHED], 1LL << device, memory_order_relaxed);
 }
 
 bool fake_is_lost(int device)

@@ -9,7 +9,7 @@
 #define FAKE_SETTINGS(X)                                                                           \
     X(VERSION, 13000)                                                                              \
     X(DEVICES, 2)                                                                                  \
-    X(MEMORY_BYTES, 16ll << 30) /* of each device */                                               \
+    X(MEMORY_BYTES, 16LL << 30) /* of each device */                                               \
     X(ALIASES, 0)               /* 1: each new registration gets a device address of its own */    \
     X(JITTER_US, 0)             /* the longest random pause before an operation */                 \
     X(QUEUE_DEPTH, 1021)        /* operations in a stream before a submitter blocks */             \

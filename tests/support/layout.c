@@ -96,7 +96,7 @@ static uint64_t heads_apart(kvf_plane *plane, const choices *chosen)
 
 static uint64_t lay_out_apart(model_pool *pool, const choices *chosen, plane_layout layout)
 {
-    int64_t order[MAX_TEST_PLANES];
+    int64_t order[MAX_TEST_PLANES] = {0};
     random_order(order, pool->plane_count);
     uint64_t end = 0;
     for (uint32_t i = 0; i < pool->plane_count; i++) {

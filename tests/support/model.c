@@ -213,6 +213,7 @@ kvf_status submit(const request *copy, kvf_ticket **ticket)
 
 static uint8_t *item_in_model(const model_pool *pool, const kvf_plane *plane, uint64_t id)
 {
+    require(pool->stripes > 0, "a pool has no buffer");
     uint64_t item = id / pool->stripes;
     uint64_t page = plane->page_items == 0 ? 0 : item / plane->page_items;
     uint64_t in_page = plane->page_items == 0 ? item : item % plane->page_items;

@@ -215,7 +215,7 @@ static uint32_t spoil_ids(trial *run, const request *copy, int64_t ids[SIDES][MA
         if (skips && one_in(5)) {
             ids[side][i] = -(int64_t)random_between(1, 3);
         } else if (has_bad && list->kind != PAGEABLE && one_in(7)) {
-            int64_t far = list->type == KVF_INT32 ? INT32_MAX : 1ll << 32;
+            int64_t far = list->type == KVF_INT32 ? INT32_MAX : 1LL << 32;
             const int64_t bad[] = {(int64_t)copy->dst->items, far, skips ? far : -1};
             ids[side][i] = RANDOM_OF(bad);
             run->bad[run->bad_count++] = i;
