@@ -20,6 +20,7 @@ TITLES = {
     "submit": "Submitting one layer",
     "memory": "Memory",
     "disk": "Disk",
+    "packed": "Packed pools",
 }
 RATIOS = {
     "link_gbps": "L",
@@ -28,6 +29,8 @@ RATIOS = {
     "of_memcpy": "of memcpy",
     "of_fio": "of fio",
     "of_slower_hop": "of slower hop",
+    "packing_ratio": "ratio",
+    "times_raw": "x raw",
     "times_loop": "x loop",
     "times_driver": "x driver",
     "launch_us": "launch µs",

@@ -1,7 +1,8 @@
 """Offload the KV of a long prompt, wipe it, restore it, and continue with identical logits.
 
 The prompt is restored twice, each time into other blocks: from host memory, and from a file in a
-new process. Needs torch and transformers. Uses the GPU if there is one.
+new process. With --packed, both hold it packed. Needs torch and transformers. Uses the GPU
+if there is one.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -27,9 +28,10 @@ QUESTION = "\nThe name of the ferry is"
 class Engine:
     """A model and its paged cache: K and V of each layer, as [block, token, head, channel]."""
 
-    def __init__(self, name: str, blocks: int) -> None:
+    def __init__(self, name: str, blocks: int, packed: bool) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
+        dtype = torch.bfloat16 if self.device == "cuda" or packed else torch.float32
+        self.packing: Literal["bf16"] | None = "bf16" if packed else None
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(self.device)
         config = self.model.config
@@ -83,8 +85,8 @@ def finish(label: str, start: float, ticket: kvferry.Ticket) -> None:
     print(f"{label}: {ticket.bytes / 2**20:.1f} MiB in {milliseconds:.1f} ms, {ticket.route} route")
 
 
-def offload(model: str, count: int, folder: Path) -> bool:
-    engine = Engine(model, 2 * count)
+def offload(model: str, packed: bool, count: int, folder: Path) -> bool:
+    engine = Engine(model, 2 * count, packed)
     shuffled = torch.randperm(2 * count).tolist()
     first, second, slots = shuffled[:count], shuffled[count:], range(count)
     text, digest = engine.answer(engine.prefill(first))
@@ -92,7 +94,7 @@ def offload(model: str, count: int, folder: Path) -> bool:
 
     with kvferry.Context() as ctx:
         cache = ctx.pool(engine.planes)
-        host = ctx.host_pool(like=cache, items=count)
+        host = ctx.host_pool(like=cache, items=count, packed=engine.packing)
         finish("to host memory", time.perf_counter(), ctx.copy(host, slots, cache, first))
 
         for plane in engine.planes:
@@ -102,20 +104,22 @@ def offload(model: str, count: int, folder: Path) -> bool:
         finish("from host memory", time.perf_counter(), ctx.copy(cache, second, host, slots))
         restored = engine.compare("restored from host memory", second, digest)
 
-        disk = ctx.file_pool(folder / "kv.bin", like=cache, items=count)
+        disk = ctx.file_pool(folder / "kv.bin", like=cache, items=count, packed=engine.packing)
         finish("to disk", time.perf_counter(), ctx.copy(disk, slots, host, slots, durable=True))
     (folder / "prompt.json").write_text(json.dumps({"blocks": count, "logits": digest}))
     return wiped_differs and restored
 
 
-def restore(model: str, folder: Path) -> bool:
+def restore(model: str, packed: bool, folder: Path) -> bool:
     saved = json.loads((folder / "prompt.json").read_text())
     count = saved["blocks"]
-    engine = Engine(model, 2 * count)
+    engine = Engine(model, 2 * count, packed)
     blocks = torch.randperm(2 * count).tolist()[:count]
     with kvferry.Context() as ctx:
         cache = ctx.pool(engine.planes)
-        disk = ctx.file_pool(folder / "kv.bin", like=cache, items=count, read_only=True)
+        disk = ctx.file_pool(
+            folder / "kv.bin", like=cache, items=count, read_only=True, packed=engine.packing
+        )
         finish("from disk", time.perf_counter(), ctx.copy(cache, blocks, disk, range(count)))
     return engine.compare("restored from disk in a new process", blocks, saved["logits"])
 
@@ -126,6 +130,7 @@ def main(arguments: list[str]) -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
     )
     parser.add_argument("--tokens", type=int, default=2048, help="the length of the prompt")
+    parser.add_argument("--packed", action="store_true", help="use packed pools, in bf16")
     parser.add_argument("--restore", type=Path, help="be the second process, and read this folder")
     options = parser.parse_args(arguments)
     if options.tokens < BLOCK_TOKENS:
@@ -133,12 +138,13 @@ def main(arguments: list[str]) -> int:
 
     with torch.inference_mode():
         if options.restore:
-            return 0 if restore(options.model, options.restore) else 1
+            return 0 if restore(options.model, options.packed, options.restore) else 1
         with tempfile.TemporaryDirectory() as folder:
-            if not offload(options.model, options.tokens // BLOCK_TOKENS, Path(folder)):
+            count = options.tokens // BLOCK_TOKENS
+            if not offload(options.model, options.packed, count, Path(folder)):
                 return 1
             sys.stdout.flush()
-            command = [sys.executable, __file__, "--model", options.model, "--restore", folder]
+            command = [sys.executable, __file__, *arguments, "--restore", folder]
             return subprocess.run(command, check=False).returncode
 
 

@@ -37,7 +37,8 @@ typedef enum kvf_status {
     KVF_ERROR_DEVICE_LOST = 7, /* fatal: no copy on that device can work again */
     KVF_ERROR_IO = 8,          /* a file operation failed, or met the end of the file */
     KVF_ERROR_CAPTURE = 9,     /* the stream is capturing a graph; the capture stays valid */
-    KVF_ERROR_FORKED = 10
+    KVF_ERROR_FORKED = 10,
+    KVF_ERROR_DAMAGED = 11 /* an item of a packed pool does not unpack */
 } kvf_status;
 
 typedef enum kvf_place { KVF_HOST = 0, KVF_DEVICE = 1, KVF_FILE = 2 } kvf_place;
@@ -58,11 +59,20 @@ typedef enum kvf_io {
     KVF_IO_CUFILE = 3 /* GPUDirect Storage; falls back, and says so, where cuFile refuses */
 } kvf_io;
 
+/* The type of the values in a packed pool. Other bytes are kept as well, but do not shrink. */
+typedef enum kvf_packing {
+    KVF_PACKING_NONE = 0,
+    KVF_PACKING_BF16 = 1,
+    KVF_PACKING_FP16 = 2,
+    KVF_PACKING_FP8 = 3 /* E4M3 */
+} kvf_packing;
+
 /* The strings below are static, and "unknown" for a value that is out of range. */
 const char *kvf_version(void);
 const char *kvf_status_name(kvf_status status);
 const char *kvf_route_name(kvf_route route);
 const char *kvf_io_name(kvf_io io);
+const char *kvf_packing_name(kvf_packing packing);
 
 /* The cause of this thread's latest failed call. Valid until the thread's next call. */
 const char *kvf_last_error(void);
@@ -221,6 +231,9 @@ typedef struct kvf_pool_desc {
     uint64_t initial_items;
     const char *const *paths; /* item i is in file i % path_count, at index i / path_count */
     uint32_t path_count;
+    /* Create, host or file: items are packed without loss as they enter and unpacked as they leave,
+     * so that fewer bytes travel. Only copies can read such a pool; see docs/packing.md. */
+    kvf_packing packed;
 } kvf_pool_desc;
 
 /* Borrows host or device memory, which must stay allocated, and as pinned as it was, until the pool
@@ -250,6 +263,8 @@ typedef struct kvf_pool_info {
     uint64_t pinned_items; /* leading items that this pool has pinned so far */
     int32_t growing;
     int32_t direct; /* every file is open with O_DIRECT */
+    kvf_packing packed;
+    uint64_t slot_bytes; /* the room that a packed item takes; else 0 */
 } kvf_pool_info;
 
 kvf_status kvf_pool_query(kvf_context *context, kvf_pool pool, kvf_pool_info *info);

@@ -3,6 +3,7 @@ add_library(kvferry_objects OBJECT ${sources})
 target_include_directories(kvferry_objects PRIVATE . ../include)
 target_compile_options(kvferry_objects PRIVATE -fno-semantic-interposition)
 kvf_embed_kernels(kvferry_objects kvf_cuda_image accel/cuda/kernels.cu)
+kvf_embed_kernels(kvferry_objects kvf_cuda_packing_image accel/cuda/packing.cu)
 
 set(dependencies Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -72,6 +72,7 @@ kvf_add_suite(limits fake gpu)
 kvf_add_suite(pinning fake gpu WRAP fopen64 syscall)
 kvf_add_suite(driver_faults fake)
 kvf_add_suite(files fake gpu)
+kvf_add_suite(packed fake gpu SOURCES codec/samples.c)
 kvf_add_suite(cufile fake gpu)
 kvf_add_suite(exhaustion fake WRAP malloc calloc realloc aligned_alloc posix_memalign mmap64 munmap
                                    pthread_create)

@@ -258,7 +258,7 @@ TEST(an_error_that_nobody_read_sticks_to_the_context_once)
 
 TEST(every_value_has_a_name)
 {
-    for (kvf_status status = KVF_OK; status <= KVF_ERROR_FORKED; status++) {
+    for (kvf_status status = KVF_OK; status <= KVF_ERROR_DAMAGED; status++) {
         assert_string_not_equal(kvf_status_name(status), "unknown");
     }
     assert_string_equal(kvf_route_name(KVF_ROUTE_STAGED), "staged");

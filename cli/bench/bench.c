@@ -25,6 +25,7 @@ static const struct suite {
     {"submit", submit_suite, NEEDS_GPU | NEEDS_MEMORY},
     {"memory", memory_suite, NEEDS_GPU | NEEDS_MEMORY},
     {"disk", disk_suite, NEEDS_MEMORY | IN_OVERVIEW},
+    {"packed", packed_suite, NEEDS_MEMORY},
 };
 
 enum { ALL_SUITES = LENGTH(suites), OVERVIEW_SECONDS = 45 };
@@ -238,6 +239,10 @@ static bool paths_are_usable(const options *o)
 {
     if (o->fio != NULL && access(o->fio, X_OK) != 0) {
         complain("--fio: cannot run '%s': %s", o->fio, strerror(errno));
+        return false;
+    }
+    if (o->kv_sample != NULL && access(o->kv_sample, R_OK) != 0) {
+        complain("--kv-sample: cannot read '%s': %s", o->kv_sample, strerror(errno));
         return false;
     }
     if (o->directory != NULL && !scratch_is_usable(o->directory)) {

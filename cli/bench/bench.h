@@ -61,5 +61,6 @@ void pin_suite(bench *b);
 void submit_suite(bench *b);
 void memory_suite(bench *b);
 void disk_suite(bench *b);
+void packed_suite(bench *b);
 
 #endif

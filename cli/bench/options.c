@@ -56,6 +56,11 @@ static const char *route_name(unsigned route)
     return route <= KVF_ROUTE_CPU ? kvf_route_name((kvf_route)route) : NULL;
 }
 
+static const char *kv_type_name(unsigned type)
+{
+    return type < KVF_PACKING_FP8 ? kvf_packing_name((kvf_packing)(type + 1)) : NULL;
+}
+
 static bool override(uint64_t *dimension, uint64_t given)
 {
     *dimension = given != 0 ? given : *dimension;
@@ -123,10 +128,13 @@ flags_outcome options_read(options *o, choice_names suite_names, int argc, char 
         {"--max-blocks", "cap the library's thread blocks", .number = &o->max_blocks, .least = 1,
          .most = 65535},
         {"--no-baselines", "time only the library and the link", .on = &o->no_baselines},
-        {"--dir", "disk: where to make temporary files (.)", .text = &o->directory},
+        {"--dir", "disk, packed: where to make temporary files (.)", .text = &o->directory},
         {"--fio", "disk: the fio program (found on PATH)", .text = &o->fio},
         {"--peak-memory", "disk: only compare the memory for this request and a tenth of it",
          .size = &o->peak_bytes, .least = 20 * MIB, .most = tib},
+        {"--kv-sample", "packed: a file of real values to repeat", .text = &o->kv_sample},
+        {"--kv-type", "packed: the type of the values (bf16)", .one_of = &o->kv_type,
+         .choices = kv_type_name},
         {"--device", "the GPU to use (0)", .number = &o->device, .least = 0, .most = 1023},
         {"--seed", "of the ids and the data (1)", .number = &o->seed, .least = 0,
          .most = UINT32_MAX},

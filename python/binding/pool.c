@@ -67,16 +67,17 @@ static bool open_pool(Pool *pool, const kvf_pool_desc *desc, bool wraps)
     return succeeded(status);
 }
 
-/* (context, wraps, place, device, items, packed planes, flags, initial items, paths, owner) */
+/* (context, wraps, place, device, items, planes as bytes, flags, initial items, packed, paths,
+ * owner) */
 static PyObject *pool_make(PyTypeObject *type, PyObject *args)
 {
     kvf_pool_desc desc = {.size = sizeof desc};
     PyObject *context, *path_tuple, *owner;
     int wraps;
     Py_ssize_t plane_bytes;
-    if (!PyArg_ParseTuple(args, "O!piiKy#IKO!O", context_type, &context, &wraps, &desc.place,
+    if (!PyArg_ParseTuple(args, "O!piiKy#IKiO!O", context_type, &context, &wraps, &desc.place,
                           &desc.device, &desc.items, &desc.planes, &plane_bytes, &desc.flags,
-                          &desc.initial_items, &PyTuple_Type, &path_tuple, &owner)) {
+                          &desc.initial_items, &desc.packed, &PyTuple_Type, &path_tuple, &owner)) {
         return NULL;
     }
     desc.plane_count = (uint32_t)((size_t)plane_bytes / sizeof(kvf_plane));
@@ -139,9 +140,10 @@ static PyObject *pool_info(Pool *pool, PyObject *Py_UNUSED(args))
     /* Copied at once: a tuple can run the collector, and so let another thread close the pool. */
     PyObject *planes = PyBytes_FromStringAndSize(
         (const char *)info.planes, (Py_ssize_t)(info.plane_count * sizeof(kvf_plane)));
-    return Py_BuildValue("iiKNiKKii", (int)info.place, info.device, (unsigned long long)info.items,
-                         planes, info.numa_node, (unsigned long long)info.item_bytes,
-                         (unsigned long long)info.pinned_items, info.growing, info.direct);
+    return Py_BuildValue(
+        "iiKNiKKiiiK", (int)info.place, info.device, (unsigned long long)info.items, planes,
+        info.numa_node, (unsigned long long)info.item_bytes, (unsigned long long)info.pinned_items,
+        info.growing, info.direct, (int)info.packed, (unsigned long long)info.slot_bytes);
 }
 
 static void end_lease(PyObject *lease)

@@ -4,6 +4,7 @@ from kvferry import _native
 from kvferry._context import Context
 from kvferry._errors import (
     CaptureError,
+    DamagedError,
     DeviceLostError,
     DriverError,
     Error,
@@ -28,6 +29,7 @@ __all__ = [
     "CaptureError",
     "Context",
     "ContextInfo",
+    "DamagedError",
     "DeviceInfo",
     "DeviceLostError",
     "DriverError",

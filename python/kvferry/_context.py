@@ -15,10 +15,12 @@ from kvferry._errors import Error, InvalidError, choice, logger, unsigned
 from kvferry._pool import Pool
 from kvferry._types import (
     C_PLANE,
+    PACKINGS,
     PLACES,
     AddressInfo,
     ContextInfo,
     DeviceInfo,
+    Packing,
     Path,
     PathInfo,
     Place,
@@ -174,15 +176,23 @@ class Context(_native.Context):
         return self._make_pool(place, listed, items, flags, device, wraps=True, keep=keep)
 
     def host_pool(
-        self, like: Like, items: int, *, device: int | None = None, initial_items: int | None = None
+        self,
+        like: Like,
+        items: int,
+        *,
+        device: int | None = None,
+        initial_items: int | None = None,
+        packed: Packing | None = None,
     ) -> Pool:
         """Allocate zeroed host memory, pinned for `device` where there is an accelerator.
 
         With `initial_items`, only those are pinned now and the rest in the background. Every item
-        can be used at once.
+        can be used at once. `packed` names the type of the values, which then travel packed.
         """
         flags, initial = (0, 0) if initial_items is None else (_GROW, initial_items)
-        return self._make_pool("host", _planes_like(like), items, flags, device, initial=initial)
+        return self._make_pool(
+            "host", _planes_like(like), items, flags, device, initial=initial, packed=packed
+        )
 
     def device_pool(self, like: Like, items: int, *, device: int | None = None) -> Pool:
         """Allocate device memory."""
@@ -196,17 +206,21 @@ class Context(_native.Context):
         *,
         read_only: bool = False,
         direct: bool | None = None,
+        packed: Packing | None = None,
     ) -> Pool:
         """Create a file, or open it with its contents. Several paths stripe the items.
 
-        `direct` forces O_DIRECT wherever it works, or forces the page cache.
+        `direct` forces O_DIRECT wherever it works, or forces the page cache. `packed` is as for
+        a host_pool.
         """
         is_one = isinstance(path, str | bytes | os.PathLike)
         paths = tuple(map(_encode, [path] if is_one else _listed("path", path, "a file name")))
         flags = _READ_ONLY if read_only else 0
         if direct is not None:
             flags |= _DIRECT if direct else _BUFFERED
-        return self._make_pool("file", _planes_like(like), items, flags, None, paths=paths)
+        return self._make_pool(
+            "file", _planes_like(like), items, flags, None, paths=paths, packed=packed
+        )
 
     def _make_pool(
         self,
@@ -218,6 +232,7 @@ class Context(_native.Context):
         *,
         wraps: bool = False,
         initial: int = 0,
+        packed: Packing | None = None,
         paths: tuple[bytes, ...] = (),
         keep: object = None,
     ) -> Pool:
@@ -230,6 +245,7 @@ class Context(_native.Context):
             b"".join([_pack(plane, i) for i, plane in enumerate(planes)]),
             flags,
             unsigned("initial_items", initial),
+            0 if packed is None else 1 + choice("packed", packed, PACKINGS),
             paths,
             keep,
         )

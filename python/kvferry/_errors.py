@@ -56,6 +56,10 @@ class ForkedError(Error):
     """The object belongs to the parent of this process."""
 
 
+class DamagedError(Error):
+    """An item of a packed pool does not unpack."""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: WaitTimeoutError,
     2: InvalidError,
@@ -67,6 +71,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     8: FileError,
     9: CaptureError,
     10: ForkedError,
+    11: DamagedError,
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from kvferry import _native
 from kvferry._arrays import DLPACK_CPU, DLPACK_CUDA
 from kvferry._errors import InvalidError, unsigned
-from kvferry._types import C_PLANE, PLACES, Place, Plane, PoolInfo, none_if_negative
+from kvferry._types import C_PLANE, PACKINGS, PLACES, Place, Plane, PoolInfo, none_if_negative
 
 _Pool = TypeVar("_Pool", bound="Pool")
 
@@ -65,7 +65,8 @@ class Pool(_native.Pool):
 
     def info(self) -> PoolInfo:
         """The pool as it is now; `pinned_items` and `growing` change while it grows."""
-        place, device, items, planes, node, item_bytes, pinned, growing, direct = self._info()
+        place, device, items, planes, node, item_bytes, *rest = self._info()
+        pinned, growing, direct, packed, slot_bytes = rest
         return PoolInfo(
             PLACES[place],
             none_if_negative(device),
@@ -76,6 +77,8 @@ class Pool(_native.Pool):
             pinned,
             bool(growing),
             bool(direct),
+            PACKINGS[packed - 1] if packed else None,
+            slot_bytes,
         )
 
     @functools.cached_property
@@ -103,6 +106,8 @@ class Pool(_native.Pool):
         """The memory of a host_pool or device_pool: whole items, or their part in one plane."""
         if not self._owns_memory:
             raise InvalidError("only a host_pool or a device_pool has views")
+        if self._layout.packed:
+            raise InvalidError("a packed pool has no views: copy its items to another pool")
         index = 0 if plane is None else unsigned("plane", plane)
         if index >= len(self.planes):
             raise InvalidError(f"plane is {index}, but the pool has {len(self.planes)} planes")

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 Place: TypeAlias = Literal["host", "device", "file"]
+Packing: TypeAlias = Literal["bf16", "fp16", "fp8"]
 Route: TypeAlias = Literal["auto", "dma", "staged", "kernel", "cpu", "file"]
 Io: TypeAlias = Literal["auto", "threads", "io_uring", "cufile"]
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 PLACES: tuple[Place, ...] = ("host", "device", "file")
+PACKINGS: tuple[Packing, ...] = ("bf16", "fp16", "fp8")
 
 
 class Tensor(Protocol):
@@ -106,6 +108,8 @@ class PoolInfo(NamedTuple):
     pinned_items: int
     growing: bool
     direct: bool
+    packed: Packing | None
+    slot_bytes: int
 
 
 def none_if_negative(number: int) -> int | None:

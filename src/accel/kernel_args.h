@@ -27,7 +27,18 @@ typedef struct __attribute__((aligned(16))) kvf_bad_id {
     uint32_t side; /* 0: none yet */
 } kvf_bad_id;
 
-enum { KVF_BAD_DST = 1, KVF_BAD_SRC = 2 };
+enum { KVF_BAD_DST = 1, KVF_BAD_SRC = 2, KVF_BAD_BLOCK = 3 /* the source item is damaged */ };
+
+/* For kvf_pack and kvf_unpack, whose pieces are blocks. The packed one of `dst` and `src` holds the
+ * heads; the tails are at tails + item * item_stride + plane * plane_stride + block * block_stride.
+ */
+typedef struct kvf_kernel_packing {
+    uint64_t tails, item_stride, plane_stride;
+    uint32_t block_stride;
+    uint8_t code; /* 0: a plain copy */
+    uint8_t unpack;
+    uint8_t in_ring;
+} kvf_kernel_packing;
 
 /* Pieces are numbered by bundle, then position, then plane of the bundle, then place in the item:
  * the address order of the host side. A grain is contiguous on both sides; a piece is a cut of one.
@@ -54,6 +65,8 @@ typedef struct kvf_kernel_args {
     /* If `done` is not 0, the last block to end stores uint32 1 there, after all other writes.
      * `blocks_done` is a uint32 in device memory that is 0 before and after. */
     uint64_t done, blocks_done;
+
+    kvf_kernel_packing packing;
 } kvf_kernel_args;
 
 typedef struct kvf_kernel_bases {

@@ -73,6 +73,12 @@ KVF_SHARED uint32_t kvf_block_bytes(uint32_t code)
     return KVF_BLOCK_GROUPS * kvf_group_bytes(code);
 }
 
+KVF_SHARED uint32_t kvf_bytes_of_block(uint32_t code, uint64_t item_bytes, uint64_t block)
+{
+    uint64_t rest = item_bytes - block * kvf_block_bytes(code);
+    return rest < kvf_block_bytes(code) ? (uint32_t)rest : kvf_block_bytes(code);
+}
+
 KVF_SHARED uint32_t kvf_block_groups(uint32_t code, uint32_t bytes)
 {
     return (bytes + kvf_group_bytes(code) - 1) / kvf_group_bytes(code);

@@ -106,7 +106,9 @@ static void collect_bad_ids(kvf_job *job)
         return;
     }
     int side = bad.side == KVF_BAD_DST ? KVF_DST : KVF_SRC;
-    kvf_status status = kvf_request_bad_id(&job->request, side, bad.position, bad.id);
+    kvf_status status = bad.side == KVF_BAD_BLOCK
+                            ? kvf_request_damaged(bad.id)
+                            : kvf_request_bad_id(&job->request, side, bad.position, bad.id);
     for (uint32_t position = 0; position < job->request.count; position++) {
         if (kvf_bit(job->bad_bits, position)) {
             kvf_job_fail(job, position, status, 0);

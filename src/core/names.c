@@ -15,7 +15,7 @@ const char *kvf_status_name(kvf_status status)
     static const char *const names[] = {
         "ok",          "pending",      "invalid argument", "out of range", "out of memory",
         "unavailable", "driver error", "device lost",      "I/O error",    "graph capture",
-        "forked"};
+        "forked",      "damaged data"};
     return NAME_OF(names, status);
 }
 
@@ -29,6 +29,12 @@ const char *kvf_io_name(kvf_io io)
 {
     static const char *const names[] = {"auto", "threads", "io_uring", "cufile"};
     return NAME_OF(names, io);
+}
+
+const char *kvf_packing_name(kvf_packing packing)
+{
+    static const char *const names[] = {"none", "bf16", "fp16", "fp8"};
+    return NAME_OF(names, packing);
 }
 
 const char *kvf_counter_name(uint32_t counter)

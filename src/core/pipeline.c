@@ -1,5 +1,7 @@
 #include "core/pipeline.h"
 
+#include "request/packed.h"
+
 /* The first and last frames overlap with nothing, so a short copy gets small ones. */
 #define MIN_FRAMES 8
 #define MIN_HOST_FRAME_BYTES KVF_MIB
@@ -15,11 +17,13 @@ kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_shar
     KVF_TRY(kvf_lanes_take(feed->device, lanes, feed->stream, may_share, &job->lane));
     uint64_t wanted = kvf_max(kvf_round_up(job->request.bytes / MIN_FRAMES, FRAME_UNIT),
                               place == KVF_HOST ? MIN_HOST_FRAME_BYTES : MIN_DEVICE_FRAME_BYTES);
+    /* On the host, heads need as much room again: for their tails, or to be unpacked. */
+    uint64_t room = lanes->slot_bytes / (place == KVF_HOST && job->request.code != 0 ? 2 : 1);
     feed->ring_place = place;
     feed->ring = (kvf_ring){.start = job->lane->ring,
                             .slot_bytes = lanes->slot_bytes,
                             .slots = lanes->slots,
-                            .frame_bytes = kvf_min(wanted, lanes->slot_bytes)};
+                            .frame_bytes = kvf_min(wanted, room)};
     if (place == KVF_HOST) {
         feed->host_alias = job->lane->pinned.alias;
     }
@@ -74,9 +78,12 @@ static kvf_status near_hop(kvf_feed *feed, kvf_chunk frame, uint32_t index, void
 {
     const kvf_request *request = &feed->job->request;
     kvf_hop hop = kvf_hop_of(request, frame, request->far, kvf_ring_slot(&feed->ring, index));
-    return feed->job->plan.kernels
-               ? kvf_kernel_enqueue(feed, &hop, stream, index == 0 ? KVF_AUDIT_IDS : 0)
-               : kvf_dma_enqueue(feed, &hop, stream);
+    if (feed->job->plan.kernels) {
+        return kvf_kernel_enqueue(feed, &hop, stream, index == 0 ? KVF_AUDIT_IDS : 0);
+    }
+    kvf_request twin;
+    hop = kvf_hop_unpacked(&hop, &twin);
+    return kvf_dma_enqueue(feed, &hop, stream);
 }
 
 static kvf_status far_hop(kvf_feed *feed, kvf_chunk frame, uint32_t index, void *stream)

@@ -29,6 +29,9 @@ static const char *device_route_declines(const kvf_facts *facts, kvf_route route
     if (facts->pageable) {
         return "the host memory is not pinned";
     }
+    if (route == KVF_ROUTE_DMA && facts->packed) {
+        return "a copy engine cannot pack or unpack";
+    }
     if (route == KVF_ROUTE_DMA) {
         return facts->device_ids                       ? "only a kernel can read ids on the device"
                : facts->far_table || facts->near_table ? "only a kernel can read a base table"
@@ -37,8 +40,12 @@ static const char *device_route_declines(const kvf_facts *facts, kvf_route route
     if (facts->no_kernels != NULL || facts->two_devices) {
         return facts->two_devices ? "the sides are on two devices" : facts->no_kernels;
     }
+    /* Through the ring too, a kernel reaches the tails of a packed pool in place. */
+    if (facts->mixed_alias && (route == KVF_ROUTE_KERNEL || facts->packed)) {
+        return "the host registrations are mapped apart on the device";
+    }
     if (route == KVF_ROUTE_KERNEL) {
-        return facts->mixed_alias ? "the host registrations are mapped apart on the device" : NULL;
+        return NULL;
     }
     /* A DMA of the ring could not leave out the item of a bad id. */
     return !has(facts, KVF_HOST)    ? "neither side is on the host"
@@ -117,7 +124,8 @@ static bool launches_kernels(const kvf_facts *facts, kvf_route route)
         return route != KVF_ROUTE_DMA;
     }
     return has(facts, KVF_DEVICE) && facts->no_kernels == NULL &&
-           (facts->device_ids || !are_long(facts, facts->near_pieces, LONG_RELAYED_PIECE_BYTES));
+           (facts->device_ids || facts->packed ||
+            !are_long(facts, facts->near_pieces, LONG_RELAYED_PIECE_BYTES));
 }
 
 kvf_status kvf_plan_copy(const kvf_facts *facts, kvf_plan *plan)

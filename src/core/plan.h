@@ -18,6 +18,7 @@ typedef struct kvf_facts {
     bool pageable;    /* some of the host side is not pinned */
     bool mixed_alias; /* a kernel cannot reach all of the host side from one base */
     bool two_devices;
+    bool packed;            /* the far side is, if the near one is a device */
     bool ring_busy;         /* other streams hold every ring on the device */
     const char *no_kernels; /* why, or NULL */
 } kvf_facts;

@@ -49,6 +49,7 @@ static void free_pool(kvf_pool_state *pool)
     kvf_layout_free(&pool->layout);
     pthread_mutex_destroy(&pool->reach_lock);
     free(pool->planes);
+    free(pool->packed_planes);
     free(pool);
 }
 
@@ -67,6 +68,15 @@ static kvf_status check_desc(const kvf_pool_desc *desc, bool owned)
     if (stray != 0) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.flags has %#x, which this kind of pool lacks",
                         stray);
+    }
+    if ((unsigned)desc->packed > KVF_PACKING_FP8) {
+        return kvf_fail(KVF_ERROR_INVALID, "desc.packed is %d, which names none",
+                        (int)desc->packed);
+    }
+    if (desc->packed != KVF_PACKING_NONE && (!owned || desc->place == KVF_DEVICE)) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "desc.packed is %s, but only a created host or file pool can be packed",
+                        kvf_packing_name(desc->packed));
     }
     if (desc->items == 0 || desc->items > INT64_MAX) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.items is %" PRIu64 "; it must be from 1 to 2^63-1",
@@ -96,10 +106,16 @@ static kvf_status build(kvf_pool_state *pool, const kvf_pool_desc *desc, bool ow
     if (owned) {
         uint64_t item_bytes = 0;
         KVF_TRY(kvf_layout_item_major(pool->planes, desc->plane_count, desc->items, &item_bytes));
+        if (pool->packed != KVF_PACKING_NONE) {
+            KVF_TRY(kvf_pool_lay_out_slots(pool, desc, &item_bytes));
+        }
         KVF_TRY(desc->place == KVF_FILE ? kvf_pool_open_files(pool, desc, item_bytes)
                                         : kvf_pool_allocate(pool, desc, item_bytes));
     }
     KVF_TRY(kvf_layout_init(&pool->layout, pool->planes, desc->plane_count, desc->items));
+    if (pool->packed != KVF_PACKING_NONE) {
+        kvf_pool_show_unpacked(pool);
+    }
     return owned ? KVF_OK : kvf_pool_borrow(pool, desc);
 }
 
@@ -134,6 +150,7 @@ static kvf_status add_pool(kvf_context *context, const kvf_pool_desc *given, boo
     pool->context = context;
     pool->place = desc.place;
     pool->flags = desc.flags;
+    pool->packed = desc.packed;
     pool->device = pool->numa_node = pool->reach_device = -1;
     pthread_mutex_init(&pool->reach_lock, NULL);
     kvf_status status = build(pool, &desc, owned);
@@ -209,7 +226,9 @@ static kvf_pool_info describe(const kvf_pool_state *pool)
                           .numa_node = pool->numa_node,
                           .item_bytes = pool->layout.item_bytes,
                           .growing = pool->growing,
-                          .direct = pool->file_count > 0};
+                          .direct = pool->file_count > 0,
+                          .packed = pool->packed,
+                          .slot_bytes = pool->slot_bytes};
     info.pinned_items = pool->pinned_items; /* after `growing`, so that it is final if that is 0 */
     for (uint32_t i = 0; i < pool->file_count; i++) {
         info.direct &= pool->files[i].alignment != 0;

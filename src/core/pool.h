@@ -6,6 +6,15 @@
 #include "core/pin.h"
 #include "core/probe.h"
 
+/* What comes before the first slot of a packed file: one sector. */
+#define KVF_LABEL_BYTES (4 * KVF_KIB)
+
+/* A plane's base in a packed pool is that of its heads. */
+typedef struct kvf_packed_plane {
+    uint64_t bytes, head_bytes; /* of an item */
+    uint64_t to_tails;          /* from its first head */
+} kvf_packed_plane;
+
 struct kvf_pool_state {
     kvf_context *context;
     kvf_pool handle;
@@ -33,6 +42,10 @@ struct kvf_pool_state {
 
     kvf_file *files;
     uint32_t file_count;
+
+    kvf_packing packed;
+    kvf_packed_plane *packed_planes;
+    uint64_t slot_bytes;
 };
 
 /* Both need the context's lock. `name` is the argument's, for the error. */
@@ -54,5 +67,15 @@ kvf_reach kvf_pool_reach(kvf_pool_state *pool, kvf_probe *probe, int device);
 kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc,
                                uint64_t item_bytes);
 void kvf_pool_close_files(kvf_pool_state *pool);
+
+/* pool_packed.c. The first turns item-major planes into their heads, for the pool to be made; the
+ * second gives them their unpacked sizes back. */
+kvf_status kvf_pool_lay_out_slots(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                                  uint64_t *slot_bytes);
+void kvf_pool_show_unpacked(kvf_pool_state *pool);
+
+/* Writes the label of a new file, or checks that of an old one. */
+kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                               bool is_new);
 
 #endif

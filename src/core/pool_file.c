@@ -58,15 +58,23 @@ static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64
                     file->path, emptied ? "" : ", or empty it again", kvf_os_error_text(error));
 }
 
-static kvf_status make_room(kvf_pool_state *pool, const kvf_file *file, uint64_t bytes)
+static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                            uint64_t bytes)
 {
+    const kvf_file *file = &pool->files[stripe];
+    bool packed = pool->packed != KVF_PACKING_NONE;
+    bytes += packed ? KVF_LABEL_BYTES : 0;
     char first;
     off_t size = lseek(file->fd, 0, SEEK_END);
     if (size < 0 || pread(file->fd, &first, 0, 0) < 0) {
         return file_error("use", file->path, errno);
     }
     if (size == 0 && bytes > 0 && (pool->flags & KVF_POOL_READ_ONLY) == 0) {
-        return preallocate(pool->context, file, bytes);
+        KVF_TRY(preallocate(pool->context, file, bytes));
+        return packed ? kvf_pool_label_file(pool, desc, stripe, true) : KVF_OK;
+    }
+    if (packed && (uint64_t)size >= KVF_LABEL_BYTES) {
+        KVF_TRY(kvf_pool_label_file(pool, desc, stripe, false));
     }
     if ((uint64_t)size < bytes) {
         return kvf_fail(KVF_ERROR_INVALID,
@@ -106,7 +114,8 @@ static kvf_status check_desc(const kvf_pool_desc *desc, uint64_t item_bytes)
     if ((desc->flags & KVF_POOL_BUFFERED) != 0 && (desc->flags & KVF_POOL_DIRECT) != 0) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.flags asks for both buffered and direct I/O");
     }
-    uint64_t bytes = kvf_divide_up(desc->items, desc->path_count) * item_bytes;
+    uint64_t bytes = kvf_divide_up(desc->items, desc->path_count) * item_bytes +
+                     (desc->packed != KVF_PACKING_NONE ? KVF_LABEL_BYTES : 0);
     if (bytes >= KVF_MAX_FILE_BYTES) {
         return kvf_fail(KVF_ERROR_INVALID, "a file would have %" PRIu64 " bytes; the limit is %llu",
                         bytes, KVF_MAX_FILE_BYTES);
@@ -129,7 +138,7 @@ static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint
     }
     for (uint32_t i = 0; i < desc->path_count; i++) {
         uint64_t items = desc->items / desc->path_count + (i < desc->items % desc->path_count);
-        KVF_TRY(make_room(pool, &pool->files[i], items * item_bytes));
+        KVF_TRY(make_room(pool, desc, i, items * item_bytes));
         choose_caching(pool, &pool->files[i], item_bytes);
     }
     return KVF_OK;

@@ -4,6 +4,7 @@
 
 #include "core/pipeline.h"
 #include "core/turn.h"
+#include "request/packed.h"
 
 /* Waking a worker and then the waiter takes longer than copying this much. */
 #define MAX_INLINE_BYTES (256 * KVF_KIB)
@@ -78,7 +79,8 @@ static kvf_reach reach_of_host_side(kvf_feed *feed)
     const kvf_side *side = &request->sides[request->far];
     if (side->pool != NULL) {
         kvf_reach whole = kvf_pool_reach(side->pool, feed->probe, feed->device->ordinal);
-        if (!(whole.pageable || whole.mixed_alias) || side->ids == NULL || side->indirect) {
+        if (!(whole.pageable || whole.mixed_alias) || side->ids == NULL || side->indirect ||
+            request->code != 0) {
             return whole;
         }
     }
@@ -101,6 +103,7 @@ static void gather_facts(kvf_feed *feed)
                          .device_ids = kvf_request_has_device_ids(request),
                          .far_table = far->indirect,
                          .near_table = near->indirect,
+                         .packed = request->code != 0,
                          .two_devices = far->device >= 0 && far->device != near->device};
     if (near->place != KVF_DEVICE) {
         return;
@@ -114,7 +117,8 @@ static void gather_facts(kvf_feed *feed)
         facts->far_pieces = kvf_estimate_pieces(request, !request->far);
     }
     if (near_known && far->place != KVF_DEVICE) {
-        facts->near_pieces = kvf_estimate_pieces(request, request->far);
+        kvf_request unpacked = kvf_request_unpacked(request);
+        facts->near_pieces = kvf_estimate_pieces(&unpacked, request->far);
     }
     if (far_known && near_known) {
         facts->pieces = kvf_estimate_pieces(request, KVF_NO_RING);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "core/sort.h"
-#include "request/request.h"
+#include "request/packed.h"
 
 static int distance(kvf_place place)
 {
@@ -92,6 +92,10 @@ kvf_status kvf_request_arrange(kvf_request *request)
         distance(sides[KVF_SRC].place) > distance(sides[KVF_DST].place) ? KVF_SRC : KVF_DST;
     KVF_TRY(sort_pairs(request));
     find_bundles(request);
+    if (request->code != 0) {
+        KVF_TRY(kvf_request_count_in_heads(request));
+        find_bundles(request);
+    }
     kvf_request_order_positions(request);
     kvf_request_find_runs(request);
     return KVF_OK;

@@ -17,6 +17,11 @@ uint64_t kvf_chunk_width(const kvf_request *request, const kvf_chunk *chunk, uin
 void kvf_chunker_init(kvf_chunker *chunker, const kvf_request *request, kvf_chunk whole,
                       uint64_t capacity)
 {
+    /* Heads are cut between blocks; eight whole ones end on a sector too. */
+    uint64_t head = request->head_bytes;
+    if (head != 0) {
+        capacity = kvf_round_down(capacity, capacity >= 8 * head ? 8 * head : head);
+    }
     *chunker = (kvf_chunker){.request = request,
                              .whole = whole,
                              .capacity = capacity,

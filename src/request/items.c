@@ -12,6 +12,12 @@ kvf_status kvf_request_bad_id(const kvf_request *request, int side, uint32_t pos
                     kvf_side_name(side), position, id, request->sides[side].items);
 }
 
+kvf_status kvf_request_damaged(int64_t src_id)
+{
+    return kvf_fail(KVF_ERROR_DAMAGED, "item %" PRId64 " of the packed src.pool is damaged",
+                    src_id);
+}
+
 static kvf_status check_list(const kvf_items *list, const char *name)
 {
     if ((unsigned)list->id_type > KVF_INT32) {
@@ -85,10 +91,16 @@ static kvf_status pair_planes(kvf_request *request, const kvf_items *lists)
     request->pair_count = count;
     kvf_side *dst = &request->sides[KVF_DST];
     kvf_side *src = &request->sides[KVF_SRC];
+    request->code = dst->pool->packed != KVF_PACKING_NONE ? dst->pool->packed : src->pool->packed;
+    if (src->pool->packed != KVF_PACKING_NONE && src->pool->packed != request->code) {
+        return kvf_fail(KVF_ERROR_INVALID, "dst.pool is packed as %s and src.pool as %s",
+                        kvf_packing_name(dst->pool->packed), kvf_packing_name(src->pool->packed));
+    }
     for (uint32_t i = 0; i < count; i++) {
         uint32_t to = dst->first_plane + i;
         uint32_t from = src->first_plane + i;
         kvf_pair *pair = &request->pairs[i];
+        pair->plane = i;
         pair->views[KVF_DST] = dst->pool->layout.views[to];
         pair->views[KVF_SRC] = src->pool->layout.views[from];
         pair->bytes = dst->pool->layout.bytes[to];
@@ -230,5 +242,6 @@ void kvf_request_release(kvf_request *request, kvf_context *context)
         kvf_pool_drop(side->pool);
     }
     free(request->pairs);
+    free(request->unpacked_pairs);
     kvf_request_free_lists(request, context);
 }

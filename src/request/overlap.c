@@ -4,6 +4,7 @@
 
 #include "core/sort.h"
 #include "request/footprint.h"
+#include "request/packed.h"
 
 /* A bitmap of the pool is quicker than a sort while it is no larger than this for each id. */
 #define BITMAP_BITS_PER_ID 1024
@@ -144,5 +145,9 @@ kvf_status kvf_request_check_overlap(const kvf_request *request)
     }
     bool shared = may_share_bytes(dst, &request->sides[KVF_SRC]);
     bool irregular = dst->pool == NULL ? request->count > 1 : dst->pool->layout.may_overlap;
-    return (shared || irregular) && !dst->indirect ? check_bytes(request, shared) : KVF_OK;
+    if (!(shared || irregular) || dst->indirect) {
+        return KVF_OK;
+    }
+    kvf_request as_written = kvf_side_is_packed(dst) ? *request : kvf_request_unpacked(request);
+    return check_bytes(&as_written, shared);
 }

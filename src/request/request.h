@@ -33,6 +33,7 @@ typedef struct kvf_pair {
     kvf_view views[KVF_SIDES];
     uint64_t bytes;
     uint64_t before; /* the bytes of the earlier pairs */
+    uint32_t plane;  /* counted from each side's first */
     uint32_t bundle_first, bundle_end;
     bool gapless[KVF_SIDES]; /* the bundle's part of an item is one range of bytes */
 } kvf_pair;
@@ -50,6 +51,11 @@ typedef struct kvf_request {
     uint64_t bytes;
     bool skip_negative;
     kvf_room *room; /* holds every list above that goes by position */
+
+    /* With a packed side, `pairs` have the bytes of their heads: see packed.h. */
+    uint32_t code;       /* the kvf_packing; 0: neither side is packed */
+    uint32_t head_bytes; /* of a whole block */
+    kvf_pair *unpacked_pairs;
 } kvf_request;
 
 static inline const char *kvf_side_name(int side)
@@ -81,8 +87,9 @@ kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, co
 /* Needs the context's lock. */
 void kvf_request_release(kvf_request *request, kvf_context *context);
 
-/* Sets the last error for an id that is outside its pool. */
+/* Both set the last error: for an id that is outside its pool, or an item that does not unpack. */
 kvf_status kvf_request_bad_id(const kvf_request *request, int side, uint32_t position, int64_t id);
+kvf_status kvf_request_damaged(int64_t src_id);
 
 /* room.c: reserves room for all the lists that `count` positions can need, and hands one out. */
 kvf_status kvf_request_reserve(kvf_request *request, kvf_context *context);

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "host/cpu_copy.h"
-#include "route/route.h"
+#include "route/file_task.h"
 
 /* About what waking a thread costs. */
 #define MIN_TASK_BYTES (128 * KVF_KIB)
@@ -36,7 +36,7 @@ static void copy_tasks(kvf_shift *shift)
 kvf_crew kvf_cpu_crew(const kvf_job *job)
 {
     uint32_t threads = job->context->settings.cpu_threads;
-    return (kvf_crew){.run = copy_tasks,
+    return (kvf_crew){.run = job->request.code != 0 ? kvf_file_run_threads : copy_tasks,
                       .kind = KVF_COPYING,
                       .workers = threads,
                       .depth = threads,

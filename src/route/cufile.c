@@ -32,6 +32,9 @@ static const char *why_not(const kvf_feed *feed)
         job->context->accel->kind != KVF_ACCELERATOR_CUDA) {
         return "neither side is on a CUDA device";
     }
+    if (request->code != 0) {
+        return "only the host can tell which tails of a packed file to move";
+    }
     if (kvf_request_has_device_ids(request)) {
         return "its calls need the ids on the host";
     }

@@ -54,7 +54,11 @@ static kvf_status choose_back_end(kvf_job *job, uint32_t alignment)
 {
     kvf_io wanted = job->options.io;
     job->io = KVF_IO_THREADS;
-    if (wanted == KVF_IO_THREADS ||
+    if (wanted == KVF_IO_URING && job->request.code != 0) {
+        return kvf_fail(KVF_ERROR_UNAVAILABLE,
+                        "options.io is io_uring, but a copy with a packed pool needs threads");
+    }
+    if (wanted == KVF_IO_THREADS || job->request.code != 0 ||
         (wanted != KVF_IO_URING && !suits_uring(&job->request, alignment))) {
         return KVF_OK;
     }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "request/packed.h"
+
 typedef struct merger {
     const kvf_file *files;
     int side;
@@ -34,6 +36,16 @@ static kvf_status merge_piece(void *state, const kvf_piece *piece)
     return KVF_OK;
 }
 
+kvf_status kvf_file_walk(const kvf_hop *hop, int side,
+                         kvf_status (*walk)(const kvf_hop *hop, kvf_sink sink, void *state),
+                         kvf_op_sink sink, void *state)
+{
+    merger self = {hop->request->sides[side].files, side, sink, state,
+                   .op.writes = side == KVF_DST};
+    KVF_TRY(walk(hop, merge_piece, &self));
+    return self.op.vector_count > 0 ? sink(state, &self.op) : KVF_OK;
+}
+
 kvf_status kvf_file_task_walk(const kvf_hop *task, int side, kvf_io_buffer *relay, kvf_op_sink sink,
                               void *state)
 {
@@ -48,9 +60,7 @@ kvf_status kvf_file_task_walk(const kvf_hop *task, int side, kvf_io_buffer *rela
         KVF_TRY(kvf_io_buffer_reserve(relay, width * kvf_chunk_positions(chunk)));
         hop = kvf_hop_of(task->request, *chunk, !side, (uintptr_t)relay->start);
     }
-    merger self = {sides[side].files, side, sink, state, .op.writes = side == KVF_DST};
-    KVF_TRY(kvf_walk(&hop, merge_piece, &self));
-    return self.op.vector_count > 0 ? sink(state, &self.op) : KVF_OK;
+    return kvf_file_walk(&hop, side, kvf_walk, sink, state);
 }
 
 kvf_status kvf_file_worker_transfer(void *state, const kvf_io_op *op)
@@ -62,6 +72,9 @@ kvf_status kvf_file_worker_transfer(void *state, const kvf_io_op *op)
 static kvf_status run_blocking(kvf_file_worker *worker, const kvf_hop *task)
 {
     worker->os_error = ENOMEM; /* unless an operation says otherwise */
+    if (task->request->code != 0) {
+        return kvf_packed_task_run(worker, task);
+    }
     KVF_TRY(kvf_file_task_walk(task, KVF_SRC, &worker->relay, kvf_file_worker_transfer, worker));
     return kvf_file_task_walk(task, KVF_DST, &worker->relay, kvf_file_worker_transfer, worker);
 }
@@ -82,9 +95,11 @@ void kvf_file_task_salvage(kvf_file_worker *worker, const kvf_hop *task)
             continue;
         }
         kvf_set_error("position %u: %s", kvf_request_origin(task->request, at), kvf_last_error());
-        kvf_job_fail(worker->job, at, status, worker->os_error);
+        kvf_job_fail(worker->job, at, status, status == KVF_ERROR_DAMAGED ? 0 : worker->os_error);
         /* The stream copies the slot regardless, and it holds another request's bytes. */
         if (task->ring_side == KVF_DST) {
+            kvf_request twin;
+            part = worker->job->plan.kernels ? part : kvf_hop_unpacked(&part, &twin);
             kvf_walk(&part, zero_piece, NULL);
         }
     }

@@ -18,6 +18,11 @@ typedef kvf_status (*kvf_op_sink)(void *state, const kvf_io_op *op);
 kvf_status kvf_file_task_walk(const kvf_hop *task, int side, kvf_io_buffer *relay, kvf_op_sink sink,
                               void *state);
 
+/* The same for the pieces that `walk` gives, where memory stands on the hop's other side. */
+kvf_status kvf_file_walk(const kvf_hop *hop, int side,
+                         kvf_status (*walk)(const kvf_hop *hop, kvf_sink sink, void *state),
+                         kvf_op_sink sink, void *state);
+
 /* Blocks. The signature is that of a kvf_op_sink whose state is the worker. */
 kvf_status kvf_file_worker_transfer(void *worker, const kvf_io_op *op);
 
@@ -26,7 +31,10 @@ void kvf_file_task_salvage(kvf_file_worker *worker, const kvf_hop *task);
 
 void kvf_file_worker_free(kvf_file_worker *worker);
 
-/* The back ends, as kvf_crew.run. */
+/* packed.c: a task with a packed side, whether or not a side is a file. Blocks. */
+kvf_status kvf_packed_task_run(kvf_file_worker *worker, const kvf_hop *task);
+
+/* The back ends, as kvf_crew.run. Packed tasks run on the first. */
 void kvf_file_run_threads(kvf_shift *shift);
 void kvf_file_run_uring(kvf_shift *shift);
 

@@ -1,4 +1,6 @@
 /* A hop as kernel launches: one for each group of planes that have the same shape. */
+#include "accel/kernel_blocks.h"
+#include "request/packed.h"
 #include "route/route.h"
 
 #define WARPS_PER_BLOCK (KVF_KERNEL_THREADS / 32)
@@ -8,6 +10,10 @@
 /* Enough loads in flight to fill the link; narrow words need more. The model keeps the rest. */
 #define LINK_BLOCKS 8
 #define NARROW_LINK_BLOCKS 16
+/* Coding needs 16 to fill the link. More keep it full beside a model, which more stores would slow.
+ */
+#define PACKING_LINK_BLOCKS 16
+#define UNPACKING_LINK_BLOCKS 24
 #define DEVICE_BLOCKS_PER_MULTIPROCESSOR 2
 /* How far ahead planes are searched for others of their shape. */
 #define WINDOW_PLANES 1024
@@ -58,10 +64,12 @@ static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t
     uint32_t cap =
         job->options.max_blocks != 0 ? job->options.max_blocks : job->context->settings.max_blocks;
     bool crosses_link = kvf_feed_place(feed, hop, hop->request->far) == KVF_HOST;
+    uint64_t coding = hop->request->far == KVF_DST ? PACKING_LINK_BLOCKS : UNPACKING_LINK_BLOCKS;
     uint64_t blocks = !crosses_link ? (uint64_t)feed->device->info.multiprocessors *
                                           DEVICE_BLOCKS_PER_MULTIPROCESSOR
-                      : grain % 16 == 0 ? LINK_BLOCKS
-                                        : NARROW_LINK_BLOCKS;
+                      : hop->request->code != 0 ? coding
+                      : grain % 16 == 0         ? LINK_BLOCKS
+                                                : NARROW_LINK_BLOCKS;
     return cap != 0 ? kvf_min(blocks, cap) : blocks;
 }
 
@@ -88,12 +96,51 @@ static uint32_t cut_into_pieces(kvf_kernel_args *args, uint64_t blocks)
                              kvf_divide_up(args->pieces, args->tile_pieces * WARPS_PER_BLOCK));
 }
 
+/* The same where a piece is a block of the packed format. */
+static uint32_t cut_into_blocks(kvf_kernel_args *args, const kvf_hop *hop, uint32_t pair,
+                                uint64_t blocks)
+{
+    kvf_range numbers = kvf_chunk_blocks(hop->request, &hop->chunk, pair);
+    args->end_byte = hop->request->unpacked_pairs[pair].bytes;
+    args->first_piece = numbers.start;
+    args->item_pieces = numbers.end - numbers.start;
+    args->pieces = args->item_pieces * args->planes * args->positions;
+    return (uint32_t)kvf_min(blocks, kvf_divide_up(args->pieces, KVF_KERNEL_TEAMS));
+}
+
+/* A launch takes planes of one unpacked size, whose tails are evenly spaced. Only heads pass
+ * through a ring on the device: whether a tail is in use is known too late for a DMA. */
+static bool add_tails(const kvf_feed *feed, const kvf_hop *hop, uint32_t first, uint32_t pair,
+                      kvf_kernel_args *args)
+{
+    const kvf_request *request = hop->request;
+    kvf_hop on_host = *hop;
+    on_host.ring_side = feed->ring_place == KVF_HOST ? hop->ring_side : KVF_NO_RING;
+    kvf_view heads = kvf_hop_view(&on_host, request->far, pair);
+    kvf_tails tails = kvf_hop_tails(&on_host, request->far, pair);
+    uint64_t start = heads.base + tails.to_tails + feed->host_alias;
+    kvf_kernel_packing *packing = &args->packing;
+    if (pair == first) {
+        *packing = (kvf_kernel_packing){.tails = start,
+                                        .item_stride = heads.shape.item_stride,
+                                        .block_stride = tails.block_stride,
+                                        .code = (uint8_t)request->code,
+                                        .unpack = request->far == KVF_SRC,
+                                        .in_ring = on_host.ring_side != KVF_NO_RING};
+    } else if (args->planes == 1) {
+        packing->plane_stride = start - packing->tails;
+    }
+    return request->unpacked_pairs[pair].bytes == request->unpacked_pairs[first].bytes &&
+           start == packing->tails + args->planes * packing->plane_stride;
+}
+
 static void add_duties(const kvf_feed *feed, kvf_kernel_args *args, uint32_t duties)
 {
     const kvf_job *job = feed->job;
     uint64_t alias = feed->device->records.alias;
-    if ((duties & KVF_AUDIT_IDS) != 0 && job->bad_bits != NULL) {
-        args->audit_count = job->request.count;
+    if (job->bad_bits != NULL) {
+        bool audits = (duties & KVF_AUDIT_IDS) != 0 && kvf_request_has_device_ids(&job->request);
+        args->audit_count = audits ? job->request.count : 0;
         args->bad_bits = feed->bad_bits;
         args->bad_id = (uintptr_t)&job->record->bad_id + alias;
     }
@@ -125,7 +172,8 @@ static uint32_t gather_planes(const kvf_feed *feed, const kvf_hop *hop, uint32_t
         group member = pair == first ? leader : group_of(feed, hop, pair);
         if (!kvf_bit(taken, pair % WINDOW_PLANES) && member.bytes == leader.bytes &&
             views_agree(&leader.views[KVF_DST], &member.views[KVF_DST]) &&
-            views_agree(&leader.views[KVF_SRC], &member.views[KVF_SRC])) {
+            views_agree(&leader.views[KVF_SRC], &member.views[KVF_SRC]) &&
+            (hop->request->code == 0 || add_tails(feed, hop, first, pair, args))) {
             kvf_set_bit(taken, pair % WINDOW_PLANES);
             launch->bases[args->planes++] = (kvf_kernel_bases){launch_base(&member.views[KVF_DST]),
                                                                launch_base(&member.views[KVF_SRC])};
@@ -146,8 +194,10 @@ kvf_status kvf_kernel_enqueue(const kvf_feed *feed, const kvf_hop *hop, void *st
     for (uint32_t pair = hop->chunk.first_pair; left > 0; pair++) {
         if (!kvf_bit(taken, pair % WINDOW_PLANES)) {
             left -= gather_planes(feed, hop, pair, taken, &launch);
-            uint32_t blocks =
-                cut_into_pieces(&launch.args, choose_blocks(feed, hop, launch.args.grain_bytes));
+            uint64_t most = choose_blocks(feed, hop, launch.args.grain_bytes);
+            uint32_t blocks = hop->request->code != 0
+                                  ? cut_into_blocks(&launch.args, hop, pair, most)
+                                  : cut_into_pieces(&launch.args, most);
             add_duties(feed, &launch.args, left == 0 ? duties : 0);
             KVF_TRY(device->accel->ops->launch(device->accel, device->ordinal, &launch, blocks,
                                                stream));

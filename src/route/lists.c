@@ -55,8 +55,10 @@ static bool is_downloaded(const kvf_feed *feed, int side)
 
 static bool is_audited(const kvf_job *job)
 {
-    return kvf_request_has_device_ids(&job->request) &&
-           (job->plan.route == KVF_ROUTE_KERNEL || job->plan.route == KVF_ROUTE_STAGED);
+    bool unpacks = job->request.code != 0 && job->plan.kernels && job->request.far == KVF_SRC;
+    return unpacks ||
+           (kvf_request_has_device_ids(&job->request) &&
+            (job->plan.route == KVF_ROUTE_KERNEL || job->plan.route == KVF_ROUTE_STAGED));
 }
 
 static offsets lay_out(kvf_feed *feed)

@@ -1,16 +1,20 @@
-/* Modules and launches. Whatever the image, a module has the library's two kernels and no other. */
+/* Modules and launches. Whatever the image, a module has the library's four kernels and no other.
+ */
 #include "accel/kernel_args.h"
 #include "fake_cuda/fake_cuda.h"
 
 #include <string.h>
 
-enum { MAX_MODULES = 64, KERNELS = 2 };
+enum { MAX_MODULES = 64, KERNELS = 4 };
 
 static const struct {
     const char *name;
     uint32_t planes;
-} kernels[KERNELS] = {{"kvf_copy_few", KVF_KERNEL_FEW_PLANES},
-                      {"kvf_copy_many", KVF_KERNEL_MANY_PLANES}};
+    bool codes, unpacks;
+} kernels[KERNELS] = {{"kvf_copy_few", KVF_KERNEL_FEW_PLANES, false, false},
+                      {"kvf_copy_many", KVF_KERNEL_MANY_PLANES, false, false},
+                      {"kvf_pack", KVF_KERNEL_MANY_PLANES, true, false},
+                      {"kvf_unpack", KVF_KERNEL_MANY_PLANES, true, true}};
 
 typedef struct loaded_module {
     bool open;
@@ -106,7 +110,13 @@ int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned gr
     if (queue == NULL) {
         return error;
     }
-    uint32_t planes = kernels[(const bool *)function - module->loaded].planes;
+    ptrdiff_t kernel = (const bool *)function - module->loaded;
+    const kvf_kernel_packing *packing = &((const kvf_kernel_args *)parameters[0])->packing;
+    if (kernels[kernel].codes != (packing->code != 0) ||
+        kernels[kernel].unpacks != packing->unpack) {
+        return fake_cuda_misuse(CUDA_ERROR_INVALID_VALUE, "the arguments are for another kernel");
+    }
+    uint32_t planes = kernels[kernel].planes;
     const char *problem = fake_kernel_launch(queue, parameters[0], planes, grid_x, block_x);
     return problem == NULL ? 0 : fake_cuda_misuse(CUDA_ERROR_INVALID_VALUE, problem);
 }

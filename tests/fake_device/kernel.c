@@ -1,6 +1,7 @@
-/* The copy kernel on the CPU. It shares the address arithmetic of the real one, and loses the
- * device at the first address that the real one could not use. */
-#include "accel/kernel_args.h"
+/* The kernels on the CPU. They share the address arithmetic of the real ones, and lose the
+ * device at the first address that those could not use. */
+#include "accel/kernel_blocks.h"
+#include "codec/block.h"
 #include "fake_device/device.h"
 
 #include <inttypes.h>
@@ -111,6 +112,75 @@ static void move_pieces(kernel_run *run)
     check_tile(run, longest);
 }
 
+static void report(const kernel_run *run, kvf_bad_id bad, uint32_t bits)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    uint32_t *word =
+        reach(run, "the bad bits", args->bad_bits + bad.position / WARP_LANES * 4, 4, 4);
+    kvf_bad_id *record = reach(run, "the bad id", args->bad_id, sizeof bad, sizeof bad);
+    if (word != NULL && record != NULL) {
+        *word |= bits;
+        *record = bad;
+    }
+}
+
+static void move_unpacked(kernel_run *run, const kvf_kernel_block *block, uint8_t *raw)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    const bool scatters = args->packing.unpack;
+    const kvf_shape *shape = scatters ? &args->dst.shape : &args->src.shape;
+    for (uint64_t done = 0, bytes; done < block->bytes; done += bytes) {
+        uint64_t byte = block->first_byte + done;
+        bytes = block->bytes - done;
+        if (shape->segment_bytes != 0 &&
+            bytes > shape->segment_bytes - byte % shape->segment_bytes) {
+            bytes = shape->segment_bytes - byte % shape->segment_bytes;
+        }
+        void *item = reach_piece(run, !scatters, block->item + kvf_byte_offset(shape, byte), bytes);
+        if (item != NULL) {
+            memcpy(scatters ? item : raw + done, scatters ? raw + done : item, bytes);
+        }
+    }
+}
+
+static void code_block(kernel_run *run, const kvf_kernel_block *block)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    const kvf_codec codec = kvf_codec_for(args->packing.code);
+    uint32_t groups = kvf_block_groups(codec.code, block->bytes);
+    uint32_t tail_bytes = kvf_tail_bytes(codec.code, groups);
+    uint8_t *head = reach(run, "a head", block->head, kvf_head_bytes(codec.code, groups), 16);
+    uint8_t *tail = tail_bytes != 0 ? reach(run, "a tail", block->tail, tail_bytes, 16) : head;
+    uint8_t raw[KVF_MAX_BLOCK_BYTES];
+    if (head == NULL || tail == NULL) {
+        return;
+    }
+    if (!args->packing.unpack) {
+        move_unpacked(run, block, raw);
+        kvf_pack_block(codec, head, tail, raw, block->bytes);
+    } else if (kvf_unpack_block(codec, raw, block->bytes, head, tail)) {
+        move_unpacked(run, block, raw);
+    } else {
+        kvf_bad_id bad = {kvf_kernel_id(&args->src, block->position), block->position,
+                          KVF_BAD_BLOCK};
+        report(run, bad, 1u << block->position % WARP_LANES);
+    }
+}
+
+static void code_blocks(kernel_run *run)
+{
+    const kvf_kernel_args *args = &run->launch.args;
+    uint64_t start = fake_random();
+    for (uint64_t i = 0; i < args->pieces && !fake_is_lost(run->device); i++) {
+        kvf_kernel_block block =
+            kvf_kernel_block_at(args, run->launch.bases, (start + i) % args->pieces,
+                                args->packing.code, args->packing.unpack);
+        if (block.bytes != 0) {
+            code_block(run, &block);
+        }
+    }
+}
+
 static void audit_ids(const kernel_run *run)
 {
     const kvf_kernel_args *args = &run->launch.args;
@@ -122,14 +192,8 @@ static void audit_ids(const kernel_run *run)
             found = bits == 0 ? bad : found;
             bits |= (uint32_t)(bad.side != 0) << lane;
         }
-        if (bits == 0) {
-            continue;
-        }
-        uint32_t *word = reach(run, "the bad bits", args->bad_bits + first / 8, 4, 4);
-        kvf_bad_id *record = reach(run, "the bad id", args->bad_id, sizeof found, sizeof found);
-        if (word != NULL && record != NULL) {
-            *word = bits;
-            *record = found;
+        if (bits != 0) {
+            report(run, found, bits);
         }
     }
 }
@@ -155,7 +219,7 @@ static void run_kernel(int device, void *payload)
     run->device = device;
     translate_arguments(run);
     if (!fake_is_lost(device)) {
-        move_pieces(run);
+        (run->launch.args.packing.code != 0 ? code_blocks : move_pieces)(run);
         audit_ids(run);
     }
     if (run->launch.args.done != 0) {
@@ -180,10 +244,11 @@ static const char *check_arguments(const kvf_kernel_args *args, uint32_t max_pla
     if (args->pieces == 0) {
         return NULL;
     }
-    if (args->tile_pieces == 0 || args->tile_pieces > WARP_LANES) {
+    bool copies = args->packing.code == 0;
+    if (copies && (args->tile_pieces == 0 || args->tile_pieces > WARP_LANES)) {
         return "a tile must have 1 to 32 pieces";
     }
-    if (args->bundle_planes == 0 || args->grain_pieces == 0 ||
+    if (args->bundle_planes == 0 || (copies && args->grain_pieces == 0) ||
         args->planes % args->bundle_planes != 0 ||
         args->pieces != args->item_pieces * args->positions * args->planes) {
         return "the piece count does not match its factors";
@@ -201,6 +266,9 @@ const char *fake_kernel_launch(fake_stream *stream, const void *parameter, uint3
     memcpy(&run.launch, parameter,
            offsetof(kvf_kernel_launch, bases) + max_planes * sizeof(kvf_kernel_bases));
     const char *problem = check_arguments(&run.launch.args, max_planes);
+    if (run.launch.args.packing.code != 0 && threads != KVF_KERNEL_THREADS) {
+        problem = "a block must have all of its teams";
+    }
     if (problem == NULL) {
         fake_raise(FAKE_LARGEST_GRID, blocks);
         fake_stream_run(stream, run_kernel, &run, sizeof run);

@@ -20,8 +20,9 @@ def check_example(output, device):
 
 
 @pytest.mark.real_model
-def test_the_example_with_the_real_model():
-    output = run_python(EXAMPLE, "--tokens", 1024, timeout=900).stdout
+@pytest.mark.parametrize("flags", [["--tokens", 1024], ["--tokens", 128, "--packed"]])
+def test_the_example_with_the_real_model(flags):
+    output = run_python(EXAMPLE, *flags, timeout=900).stdout
     check_example(output, "cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -47,12 +48,19 @@ def save_random_llama(folder):
     LlamaForCausalLM(config).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_example_with_a_small_llama_of_random_weights(tmp_path, capfd, device):
+@pytest.mark.parametrize(
+    ("device", "packed"),
+    [
+        ("cpu", False),
+        *(pytest.param("cuda", packed, marks=pytest.mark.gpu) for packed in (False, True)),
+    ],
+)
+def test_the_example_with_a_small_llama_of_random_weights(tmp_path, capfd, device, packed):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("the example takes the GPU where there is one")
     save_random_llama(tmp_path)
     arguments = ["--model", str(tmp_path), "--tokens", "2048" if device == "cuda" else "256"]
+    arguments += ["--packed"] if packed else []
     assert runpy.run_path(str(EXAMPLE))["main"](arguments) == 0
     check_example(capfd.readouterr().out, device)
 

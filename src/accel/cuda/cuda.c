@@ -7,14 +7,14 @@
 #include "accel/cuda/driver.h"
 #include "core/error.h"
 
-extern const unsigned char kvf_cuda_image[];
+extern const unsigned char kvf_cuda_image[], kvf_cuda_packing_image[];
 extern const size_t kvf_cuda_image_size;
 
 typedef struct cuda_device {
     int handle;
     void *context; /* the primary context, which frameworks use too */
-    void *module;
-    void *copy_few, *copy_many;
+    void *module, *packing_module;
+    void *copy_few, *copy_many, *pack, *unpack;
     char no_kernels[160];
 } cuda_device;
 
@@ -113,6 +113,9 @@ static void leave(kvf_accel *accel, void *previous)
 static kvf_status load_kernels(kvf_accel *accel, cuda_device *device)
 {
     KVF_TRY(CALL(cuModuleLoadData, &device->module, kvf_cuda_image));
+    KVF_TRY(CALL(cuModuleLoadData, &device->packing_module, kvf_cuda_packing_image));
+    KVF_TRY(CALL(cuModuleGetFunction, &device->pack, device->packing_module, "kvf_pack"));
+    KVF_TRY(CALL(cuModuleGetFunction, &device->unpack, device->packing_module, "kvf_unpack"));
     KVF_TRY(CALL(cuModuleGetFunction, &device->copy_few, device->module, "kvf_copy_few"));
     return CALL(cuModuleGetFunction, &device->copy_many, device->module, "kvf_copy_many");
 }
@@ -151,6 +154,9 @@ static void close_cuda(kvf_accel *accel)
         void *previous = NULL;
         if (device->module != NULL && enter(accel, ordinal, &previous) == KVF_OK) {
             RELAXED(driver_of(accel)->cuModuleUnload(device->module));
+            if (device->packing_module != NULL) {
+                RELAXED(driver_of(accel)->cuModuleUnload(device->packing_module));
+            }
             leave(accel, previous);
         }
         if (device->context != NULL) {
@@ -372,9 +378,11 @@ static kvf_status launch(kvf_accel *accel, int ordinal, kvf_kernel_launch *param
                          uint32_t blocks, void *stream)
 {
     const cuda_device *device = device_of(accel, ordinal);
-    bool few = parameter->args.planes <= KVF_KERNEL_FEW_PLANES;
+    const kvf_kernel_args *args = &parameter->args;
+    void *copier = args->planes <= KVF_KERNEL_FEW_PLANES ? device->copy_few : device->copy_many;
+    void *packer = args->packing.unpack ? device->unpack : device->pack;
     void *parameters[] = {parameter};
-    return CALL(cuLaunchKernel, few ? device->copy_few : device->copy_many, blocks, 1, 1,
+    return CALL(cuLaunchKernel, args->packing.code != 0 ? packer : copier, blocks, 1, 1,
                 KVF_KERNEL_THREADS, 1, 1, 0, stream, parameters, NULL);
 }
 

@@ -1,12 +1,10 @@
 // The copy kernel. Each lane of a warp works out where one piece lies; then the whole warp moves
 // that tile of pieces as one range of words, many loads in flight before the first store.
-#include "accel/kernel_args.h"
+#include "accel/cuda/reports.cuh"
 
 namespace
 {
 
-constexpr uint32_t warp_lanes = 32;
-constexpr uint32_t all_lanes = 0xffffffffu;
 constexpr uint32_t line_bytes = 128;
 constexpr uint32_t loads_in_flight = 8;
 
@@ -103,38 +101,6 @@ __device__ __forceinline__ void move_tile(const kvf_kernel_args &args,
         move<uint16_t>(tile, lane);
     } else {
         move<uint8_t>(tile, lane);
-    }
-}
-
-__device__ __forceinline__ void audit_ids(const kvf_kernel_args &args, uint32_t lane)
-{
-    const uint32_t threads = gridDim.x * blockDim.x;
-    for (uint32_t position = blockIdx.x * blockDim.x + threadIdx.x;
-         position - lane < args.audit_count; position += threads) {
-        kvf_bad_id bad = {0, 0, 0};
-        if (position < args.audit_count) {
-            bad = kvf_kernel_audit(&args, position);
-        }
-        const uint32_t bad_lanes = __ballot_sync(all_lanes, bad.side != 0);
-        if (bad_lanes != 0 && lane == __ffs(bad_lanes) - 1) {
-            reinterpret_cast<uint32_t *>(args.bad_bits)[position / warp_lanes] = bad_lanes;
-            __stcs(reinterpret_cast<uint4 *>(args.bad_id),
-                   make_uint4(uint32_t(bad.id), uint32_t(bad.id >> 32), bad.position, bad.side));
-        }
-    }
-}
-
-// Saves the submitter a driver call, and lets the host see the end with a plain load.
-__device__ __forceinline__ void announce_end(const kvf_kernel_args &args)
-{
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        const uint32_t last = gridDim.x - 1;
-        if (last == 0 || atomicInc(reinterpret_cast<uint32_t *>(args.blocks_done), last) == last) {
-            __threadfence_system();
-            *reinterpret_cast<volatile uint32_t *>(args.done) = 1;
-        }
     }
 }
 

@@ -1,0 +1,51 @@
+/* A request with a packed side counts in the bytes of heads, which always travel: chunks, rings,
+ * DMA and file I/O treat them like any plane. This finds what goes with them: blocks, their tails,
+ * and the unpacked bytes. */
+#ifndef KVF_REQUEST_PACKED_H
+#define KVF_REQUEST_PACKED_H
+
+#include "codec/format.h"
+#include "request/walk.h"
+
+static inline bool kvf_side_is_packed(const kvf_side *side)
+{
+    return side->pool != NULL && side->pool->packed != KVF_PACKING_NONE;
+}
+
+/* Turns an arranged request from unpacked bytes to those of heads. */
+kvf_status kvf_request_count_in_heads(kvf_request *request);
+
+/* The same request, or hop, in unpacked bytes. The hop points to `twin`. */
+kvf_request kvf_request_unpacked(const kvf_request *request);
+kvf_hop kvf_hop_unpacked(const kvf_hop *hop, kvf_request *twin);
+
+/* The numbers of a pair's blocks that a chunk covers. */
+kvf_range kvf_chunk_blocks(const kvf_request *request, const kvf_chunk *chunk, uint32_t pair);
+
+/* A buffer of packed blocks is its frame's heads twice over: the second time with tails instead. */
+uint64_t kvf_frame_bytes(const kvf_request *request, const kvf_chunk *frame);
+
+/* The tail of block b of a pair lies at its item's first head + to_tails + b * block_stride. */
+typedef struct kvf_tails {
+    uint64_t to_tails;
+    uint32_t block_stride;
+} kvf_tails;
+
+kvf_tails kvf_hop_tails(const kvf_hop *hop, int side, uint32_t pair);
+
+/* One item of one pair. */
+typedef struct kvf_part {
+    uint32_t position, pair;
+} kvf_part;
+
+uint64_t kvf_part_address(const kvf_hop *hop, int side, kvf_part part);
+
+/* Visits the parts of a hop that are not left out, until a status is not KVF_OK. */
+kvf_status kvf_visit_parts(const kvf_hop *hop, kvf_status (*visit)(void *state, kvf_part part),
+                           void *state);
+
+/* Like kvf_walk between two packed sides, for the tails in use. It reads the heads, on the source
+ * if that is memory. */
+kvf_status kvf_walk_tails(const kvf_hop *hop, kvf_sink sink, void *state);
+
+#endif

@@ -1,0 +1,127 @@
+/* A task with a packed side, on a worker thread. Between two packed sides the blocks pass as they
+ * are; the ring is such a side where a kernel does the packing. Else the CPU codec runs here. */
+#include <string.h>
+
+#include "codec/block.h"
+#include "request/packed.h"
+#include "route/file_task.h"
+
+typedef struct coder {
+    kvf_codec codec;
+    int packed_side;
+    kvf_hop packed, unpacked; /* each has its own side in memory */
+    kvf_request twin;
+} coder;
+
+static kvf_status copy_piece(void *state, const kvf_piece *piece)
+{
+    (void)state;
+    memcpy(kvf_pointer(piece->at[KVF_DST]), kvf_pointer(piece->at[KVF_SRC]), piece->bytes);
+    return KVF_OK;
+}
+
+/* Between a block in one piece and the segments of its item. */
+static void shuttle(uint8_t *block, kvf_range bytes, uint64_t item, const kvf_shape *shape,
+                    bool to_item)
+{
+    for (uint64_t byte = bytes.start, count; byte < bytes.end; byte += count, block += count) {
+        uint8_t *segment = kvf_pointer(item + kvf_byte_offset(shape, byte));
+        count = kvf_min(bytes.end - byte, shape->segment_bytes - byte % shape->segment_bytes);
+        memcpy(to_item ? segment : block, to_item ? block : segment, count);
+    }
+}
+
+static kvf_status code_part(void *state, kvf_part part)
+{
+    const coder *self = state;
+    const kvf_request *request = self->packed.request;
+    const int side = self->packed_side;
+    const uint64_t heads = kvf_part_address(&self->packed, side, part);
+    const kvf_tails tails = kvf_hop_tails(&self->packed, side, part.pair);
+    const uint64_t item = kvf_part_address(&self->unpacked, !side, part);
+    const kvf_shape shape = kvf_hop_view(&self->unpacked, !side, part.pair).shape;
+    const bool segmented = shape.segment_bytes != 0;
+    const kvf_range blocks = kvf_chunk_blocks(request, &self->packed.chunk, part.pair);
+    for (uint64_t block = blocks.start; block < blocks.end; block++) {
+        uint8_t *head = kvf_pointer(heads + block * request->head_bytes);
+        uint8_t *tail = kvf_pointer(heads + tails.to_tails + block * tails.block_stride);
+        uint32_t bytes =
+            kvf_bytes_of_block(request->code, self->twin.pairs[part.pair].bytes, block);
+        uint64_t first = block * kvf_block_bytes(request->code);
+        uint8_t gathered[KVF_MAX_BLOCK_BYTES];
+        uint8_t *raw = segmented ? gathered : kvf_pointer(item + first);
+        if (side == KVF_SRC && !kvf_unpack_block(self->codec, raw, bytes, head, tail)) {
+            return kvf_request_damaged(request->sides[KVF_SRC].ids[part.position]);
+        }
+        if (segmented) {
+            shuttle(raw, (kvf_range){first, first + bytes}, item, &shape, side == KVF_SRC);
+        }
+        if (side == KVF_DST) {
+            kvf_pack_block(self->codec, head, tail, raw, bytes);
+        }
+    }
+    return KVF_OK;
+}
+
+/* Between a side's file and the memory that stands on the hop's other side. */
+static kvf_status transfer(kvf_file_worker *worker, const kvf_hop *hop, int side)
+{
+    if (!kvf_side_is_packed(&hop->request->sides[side])) {
+        kvf_request twin;
+        kvf_hop unpacked = kvf_hop_unpacked(hop, &twin);
+        return kvf_file_walk(&unpacked, side, kvf_walk, kvf_file_worker_transfer, worker);
+    }
+    KVF_TRY(kvf_file_walk(hop, side, kvf_walk, kvf_file_worker_transfer, worker));
+    return kvf_file_walk(hop, side, kvf_walk_tails, kvf_file_worker_transfer, worker);
+}
+
+static bool holds_blocks(const kvf_job *job, const kvf_hop *task, int side)
+{
+    return side == task->ring_side ? job->plan.kernels
+                                   : kvf_side_is_packed(&task->request->sides[side]);
+}
+
+static kvf_status pass_blocks(kvf_file_worker *worker, const kvf_hop *task)
+{
+    bool reads = task->request->sides[KVF_SRC].place == KVF_FILE;
+    if (reads || task->request->sides[KVF_DST].place == KVF_FILE) {
+        return transfer(worker, task, reads ? KVF_SRC : KVF_DST);
+    }
+    kvf_walk(task, copy_piece, NULL);
+    return kvf_walk_tails(task, copy_piece, NULL);
+}
+
+kvf_status kvf_packed_task_run(kvf_file_worker *worker, const kvf_hop *task)
+{
+    const kvf_request *request = task->request;
+    const bool reads = request->sides[KVF_SRC].place == KVF_FILE;
+    const bool writes = request->sides[KVF_DST].place == KVF_FILE;
+    const int packed_side = holds_blocks(worker->job, task, KVF_DST) ? KVF_DST : KVF_SRC;
+    const bool codes = !holds_blocks(worker->job, task, !packed_side);
+    if (!codes && !(reads && writes)) {
+        return pass_blocks(worker, task);
+    }
+    /* A file's side rests in a buffer. Neither form is more than twice its heads. */
+    uint64_t room = kvf_round_up(2 * kvf_frame_bytes(request, &task->chunk), KVF_LABEL_BYTES);
+    if (reads || writes) {
+        KVF_TRY(kvf_io_buffer_reserve(&worker->relay, (reads + writes) * room));
+    }
+    uint64_t incoming = (uintptr_t)worker->relay.start;
+    uint64_t outgoing = incoming + (reads && codes ? room : 0);
+    kvf_hop ends[KVF_SIDES] = {*task, *task};
+    if (reads) {
+        kvf_hop hop = kvf_hop_of(request, task->chunk, KVF_DST, incoming);
+        KVF_TRY(transfer(worker, &hop, KVF_SRC));
+        ends[KVF_SRC] = kvf_hop_of(request, task->chunk, KVF_SRC, incoming);
+    }
+    if (writes) {
+        ends[KVF_DST] = kvf_hop_of(request, task->chunk, KVF_DST, outgoing);
+    }
+    if (codes) {
+        coder self = {kvf_codec_for(request->code), packed_side, .packed = ends[packed_side]};
+        self.unpacked = kvf_hop_unpacked(&ends[!packed_side], &self.twin);
+        KVF_TRY(kvf_visit_parts(task, code_part, &self));
+    }
+    kvf_hop hop = kvf_hop_of(request, task->chunk, KVF_SRC, outgoing);
+    return writes ? transfer(worker, &hop, KVF_DST) : KVF_OK;
+}
