@@ -111,6 +111,17 @@ IO_TEST(a_bad_sector_fails_only_its_item)
     }
 }
 
+IO_TEST(a_failed_read_does_not_hand_the_device_the_bytes_of_another_copy)
+{
+    request earlier = file_copy(&settings[3], false);
+    request copy = file_copy(&settings[3], false);
+    assert_copy(&earlier);
+    buffer_fill(copy.dst->buffers[0], 0);
+    disk_inject((disk_fault){.file = file_of(&copy, false), .error = EIO});
+    assert_status(kvf_ticket_wait(keep(submitted(&copy)), PATIENCE), KVF_ERROR_IO);
+    assert_pool(copy.dst);
+}
+
 IO_TEST(a_write_to_a_full_disk_is_not_reported_as_done)
 {
     EACH_SETTING
@@ -323,7 +334,9 @@ IO_TEST(reads_are_not_starved_by_a_backlog_of_writes)
                                  &(kvf_spans){sizeof(kvf_spans), KVF_HOST, addresses, NULL}, bytes,
                                  WRITES, &options, NULL));
     }
-    await(disk_seen().stalled >= STREAMS);
+    for (int before = 0; before < STREAMS || before != disk_seen().stalled; sleep_ms(50)) {
+        before = disk_seen().stalled; /* until every thread that may write has stalled */
+    }
     assert_copy(&load);
     assert_int_equal(counter("in_flight"), STREAMS);
     disk_heal();
@@ -508,6 +521,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         IO_CASES(the_end_of_the_file_is_an_error),
         IO_CASES(a_bad_sector_fails_only_its_item),
+        IO_CASES(a_failed_read_does_not_hand_the_device_the_bytes_of_another_copy),
         IO_CASES(a_write_to_a_full_disk_is_not_reported_as_done),
         IO_CASES(a_file_size_limit_of_6000_bytes_fails_the_second_block_of_4096),
         IO_CASES(short_transfers_are_resumed),

@@ -11,6 +11,14 @@ static void fill_in_stream(buffer *target, unsigned char byte, void *stream)
     assert_cuda(extra.cuMemsetD8Async(target->address, byte, target->bytes, stream));
 }
 
+/* So that later work overtakes a copy that it does not wait for. */
+static void slow_copies_down(void)
+{
+    if (rig.is_fake) {
+        fake.set("latency_us", 1000);
+    }
+}
+
 static void assert_pending(kvf_ticket *ticket)
 {
     assert_status(kvf_ticket_wait(ticket, 0), KVF_PENDING);
@@ -69,6 +77,7 @@ TEST(a_submit_only_enqueues_and_nothing_moves_before_its_turn)
 
 TEST(later_work_on_the_stream_sees_the_copy_finished)
 {
+    slow_copies_down();
     EACH_WAY(path)
     {
         if (path->dst == IN_FILE || path->dst == PAGEABLE) {
@@ -123,6 +132,7 @@ TEST(a_batch_does_not_fail_at_index_0_on_a_default_stream)
     request copy = whole_copy(pool_new(PINNED, 400, 1, 8), pool_new(ON_DEVICE, 400, 1, 8));
     buffer *blocks = copy.src->buffers[0];
     copy.options.route = KVF_ROUTE_DMA;
+    slow_copies_down();
     for (size_t i = 0; i < 2 * COUNT_OF(streams); i++) {
         copy.count = i % 2 == 0 ? 8 : 400;
         copy.dst_ids.values = random_ids(copy.count, 400);

@@ -74,6 +74,13 @@ void fake_sleep_us(int64_t microseconds)
     nanosleep(&pause, NULL);
 }
 
+void fake_linger(void)
+{
+    if (fake_get(FAKE_LATENCY_US) > 0) {
+        fake_sleep_us(fake_get(FAKE_LATENCY_US));
+    }
+}
+
 static _Noreturn void give_up(const char *problem, const char *subject)
 {
     fprintf(stderr, "fake driver: %s %s\n", problem, subject);

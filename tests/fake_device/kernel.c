@@ -217,6 +217,7 @@ static void run_kernel(int device, void *payload)
 {
     kernel_run *run = payload;
     run->device = device;
+    fake_linger();
     translate_arguments(run);
     if (!fake_is_lost(device)) {
         (run->launch.args.packing.code != 0 ? code_blocks : move_pieces)(run);

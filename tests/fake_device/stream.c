@@ -174,6 +174,7 @@ static void run_copies(int device, void *payload)
 {
     (void)device;
     copy_list *list = payload;
+    fake_linger();
     for (size_t left = list->count; left > 0; left--) {
         fake_copy *next = &list->copies[fake_random() % left];
         memcpy(next->dst, next->src, next->bytes);

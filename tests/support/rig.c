@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { EXIT_SKIPPED = 77, MAX_DEFERRED = 16384, SECONDS_A_TEST = 60, SECONDS_ON_A_GPU = 25 };
+enum { EXIT_SKIPPED = 77, MAX_DEFERRED = 16384, SECONDS_A_TEST = 120, SECONDS_ON_A_GPU = 25 };
 
 test_rig rig;
 kvf_cuda_driver cuda;
