@@ -309,6 +309,24 @@ IO_TEST(the_stalled_disk_of_one_stream_does_not_hold_up_another)
     }
 }
 
+TEST(with_no_accelerator_a_stream_still_keeps_its_copies_in_order)
+{
+    kvf_context_desc desc = {.size = sizeof desc, .accelerator = KVF_ACCELERATOR_NONE};
+    assert_ok(destroy_context());
+    assert_ok(kvf_context_create(&desc, &rig.context));
+    request first = file_copy(&settings[0], false);
+    request second = whole_copy(pool_new(PAGEABLE, 1, 1, KIB), pool_new(PAGEABLE, 1, 1, KIB));
+    first.options.stream = second.options.stream = KVF_NULL_STREAM;
+    stall_item(&first, false, 0);
+    kvf_ticket_release(start(&first));
+    kvf_ticket *ticket = start(&second);
+    assert_status(kvf_ticket_wait(ticket, 10 * MILLISECOND), KVF_PENDING);
+    disk_resume();
+    assert_finishes(ticket);
+    assert_pool(first.dst);
+    assert_pool(second.dst);
+}
+
 IO_TEST(reads_are_not_starved_by_a_backlog_of_writes)
 {
     enum { STREAMS = 24, WRITES = 40 };
@@ -530,6 +548,7 @@ int main(void)
         IO_CASES(a_wait_times_out_on_a_stalled_transfer_and_the_stream_stands_still),
         IO_CASES(a_failed_transfer_does_not_corrupt_the_next_owner_of_its_blocks),
         IO_CASES(the_stalled_disk_of_one_stream_does_not_hold_up_another),
+        CASE(with_no_accelerator_a_stream_still_keeps_its_copies_in_order),
         IO_CASES(reads_are_not_starved_by_a_backlog_of_writes),
         IO_CASES(a_read_only_write_only_or_closed_descriptor_fails_its_spans),
         IO_CASES(a_descriptor_may_be_closed_and_its_number_reused_after_the_submit),

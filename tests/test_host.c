@@ -282,24 +282,6 @@ TEST(a_long_copy_of_odd_pieces_is_exact)
     }
 }
 
-/* The two pools over the same memory hide the dependency from all but the stream. */
-TEST(with_no_accelerator_a_stream_still_keeps_its_copies_in_order)
-{
-    request first =
-        whole_copy(pool_new(PAGEABLE, 64, 2, 32 * KIB), pool_new(IN_FILE, 64, 2, 32 * KIB));
-    request second = {pool_new(PAGEABLE, 1, 2, 32 * KIB), scratch(sizeof(model_pool)), .count = 1,
-                      .src_ids = IDS(63)};
-    *second.src = *first.dst;
-    pool_open(second.src, 0);
-    first.options.stream = second.options.stream = KVF_NULL_STREAM;
-    for (int round = 0; round < 5; round++) {
-        pool_refill(first.src);
-        kvf_ticket_release(start(&first));
-        assert_finishes(start(&second));
-        assert_pool(second.dst);
-    }
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -319,7 +301,6 @@ int main(void)
         CASE(an_error_that_nobody_read_sticks_to_the_context_once),
         CASE(every_value_has_a_name),
         CASE(a_long_copy_of_odd_pieces_is_exact),
-        CASE(with_no_accelerator_a_stream_still_keeps_its_copies_in_order),
     };
     return run_suite("host", NO_DRIVER, tests, COUNT_OF(tests));
 }
