@@ -394,6 +394,19 @@ TEST(only_heads_are_read_where_no_tail_is_in_use)
     assert_pool(cache);
 }
 
+/* Tasks cut these items, and an odd number of planes would end within a sector. */
+TEST(whole_items_of_a_usual_shape_need_no_fallback)
+{
+    use_context((kvf_context_desc){0});
+    model_pool *cache = pool_new(ON_DEVICE, 2, 64, 32 * KIB);
+    packed_pool *pool = new_packed(cache, KVF_FILE);
+    fill_values(cache, KVF_PACKING_BF16, SAMPLE_KINDS);
+    run(between(&pool->model, cache));
+    assert_slots(pool);
+    run(between(cache, &pool->model));
+    assert_int_equal(counter("fallback_unaligned"), 0);
+}
+
 TEST(a_missing_tail_is_an_io_error)
 {
     model_pool *cache = pool_new(ON_DEVICE, 2, 1, 32 * KIB);
@@ -486,6 +499,7 @@ int main(void)
         CASE(a_bad_device_id_fails_alone),
         CASE(a_growing_pool_works_at_once),
         CASE(only_heads_are_read_where_no_tail_is_in_use),
+        CASE(whole_items_of_a_usual_shape_need_no_fallback),
         CASE(a_missing_tail_is_an_io_error),
         CASE(a_file_reopens_only_as_what_it_is),
         CASE(random_chains_through_small_rings),

@@ -115,7 +115,11 @@ kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, 
     }
     label found = own;
     const kvf_file *file = &pool->files[stripe];
-    kvf_io_op op = {file, is_new, 0, sizeof found, 1, {{&found, sizeof found}}};
+    kvf_io_op op = {.file = file,
+                    .writes = is_new,
+                    .bytes = sizeof found,
+                    .vector_count = 1,
+                    .vectors = {{&found, sizeof found}}};
     kvf_io_buffer bounce = {0};
     int os_error = 0;
     kvf_status status = kvf_io_transfer(pool->context, &op, &bounce, &os_error);

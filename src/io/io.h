@@ -75,6 +75,7 @@ void kvf_files_close_discarded(kvf_io_state *io);
 typedef struct kvf_io_op {
     const kvf_file *file;
     bool writes;
+    bool never_aligned; /* so bouncing it is no fallback */
     uint64_t offset, bytes;
     int vector_count;
     struct iovec vectors[KVF_IO_VECTORS];

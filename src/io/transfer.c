@@ -202,7 +202,9 @@ kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buf
         /* EFAULT: some drivers map pinned memory in a way that direct I/O cannot use. */
         error = kvf_io_op_is_plain(op) ? repeat_until(op, op->bytes) : EFAULT;
         if (error == EFAULT && op->file->alignment != 0) {
-            kvf_fall_back(context, KVF_COUNT_BOUNCE, NULL);
+            if (!op->never_aligned) {
+                kvf_fall_back(context, KVF_COUNT_BOUNCE, NULL);
+            }
             error = move_through(&context->io, op, bounce);
         }
     }

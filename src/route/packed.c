@@ -63,6 +63,13 @@ static kvf_status code_part(void *state, kvf_part part)
     return KVF_OK;
 }
 
+static kvf_status transfer_tails(void *worker, const kvf_io_op *op)
+{
+    kvf_io_op tails = *op;
+    tails.never_aligned = true;
+    return kvf_file_worker_transfer(worker, &tails);
+}
+
 /* Between a side's file and the memory that stands on the hop's other side. */
 static kvf_status transfer(kvf_file_worker *worker, const kvf_hop *hop, int side)
 {
@@ -72,7 +79,7 @@ static kvf_status transfer(kvf_file_worker *worker, const kvf_hop *hop, int side
         return kvf_file_walk(&unpacked, side, kvf_walk, kvf_file_worker_transfer, worker);
     }
     KVF_TRY(kvf_file_walk(hop, side, kvf_walk, kvf_file_worker_transfer, worker));
-    return kvf_file_walk(hop, side, kvf_walk_tails, kvf_file_worker_transfer, worker);
+    return kvf_file_walk(hop, side, kvf_walk_tails, transfer_tails, worker);
 }
 
 static bool holds_blocks(const kvf_job *job, const kvf_hop *task, int side)
