@@ -10,12 +10,15 @@ kvf_region kvf_probe_locate(kvf_probe *probe, uint64_t address)
 {
     size_t at = kvf_find_range(probe->ranges, probe->count, address);
     if (at < probe->count && probe->ranges[at].start <= address) {
+        probe->latest = probe->ranges[at];
         return probe->regions[at];
     }
     kvf_region region = probe->accel->ops->locate(probe->accel, address, probe->entered);
     if (address < region.range.start || address >= region.range.end) {
+        probe->latest = (kvf_range){0, 0};
         return region;
     }
+    probe->latest = region.range;
     if (probe->count == KVF_PROBE_REGIONS) {
         probe->count = at = 0;
     }

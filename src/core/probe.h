@@ -9,7 +9,8 @@
 
 typedef struct kvf_probe {
     kvf_accel *accel;
-    bool entered; /* a device is current, so aliases can be had */
+    bool entered;     /* a device is current, so aliases can be had */
+    kvf_range latest; /* of the region last located; empty if that is not known */
     size_t count;
     kvf_range ranges[KVF_PROBE_REGIONS]; /* sorted */
     kvf_region regions[KVF_PROBE_REGIONS];
@@ -27,6 +28,7 @@ static inline void kvf_probe_init(kvf_probe *probe, kvf_accel *accel, bool enter
 {
     probe->accel = accel;
     probe->entered = entered;
+    probe->latest = (kvf_range){0, 0};
     probe->count = 0;
 }
 

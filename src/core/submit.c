@@ -62,13 +62,17 @@ typedef struct reach_check {
     kvf_probe *probe;
     int side;
     kvf_reach reach;
+    kvf_range reached; /* a registration that `reach` already counts */
 } reach_check;
 
 static kvf_status reach_piece(void *state, const kvf_piece *piece)
 {
     reach_check *check = state;
-    uint64_t start = piece->at[check->side];
-    kvf_probe_reach(check->probe, (kvf_range){start, start + piece->bytes}, &check->reach);
+    kvf_range range = {piece->at[check->side], piece->at[check->side] + piece->bytes};
+    if (!kvf_range_holds(check->reached, range)) {
+        kvf_probe_reach(check->probe, range, &check->reach);
+        check->reached = check->probe->latest;
+    }
     return check->reach.pageable ? KVF_ERROR_UNAVAILABLE : KVF_OK;
 }
 

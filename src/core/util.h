@@ -14,6 +14,11 @@ typedef struct kvf_range {
     uint64_t start, end;
 } kvf_range;
 
+static inline bool kvf_range_holds(kvf_range outer, kvf_range inner)
+{
+    return outer.start <= inner.start && inner.end <= outer.end;
+}
+
 static inline uint64_t kvf_min(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

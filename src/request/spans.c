@@ -62,6 +62,7 @@ static kvf_status check_places(kvf_context *context, kvf_side *side, const kvf_s
     kvf_probe probe;
     kvf_probe_init(&probe, context->accel, false);
     uint64_t limit = side->place == KVF_FILE ? KVF_MAX_FILE_BYTES - 1 : INT64_MAX;
+    kvf_range checked = {0, 0}; /* the region of the latest span, where the next one tends to be */
     for (uint64_t i = 0; i < count; i++) {
         kvf_range range = {list->starts[i], list->starts[i] + bytes[i]};
         if (bytes[i] != 0 && range.start > limit - bytes[i]) {
@@ -70,11 +71,14 @@ static kvf_status check_places(kvf_context *context, kvf_side *side, const kvf_s
                             " end past %" PRIu64,
                             name, i, bytes[i], range.start, limit);
         }
-        if (bytes[i] != 0 && side->place != KVF_FILE &&
-            kvf_probe_place(&probe, range, side->place, &side->device) != KVF_OK) {
+        if (bytes[i] == 0 || side->place == KVF_FILE || kvf_range_holds(checked, range)) {
+            continue;
+        }
+        if (kvf_probe_place(&probe, range, side->place, &side->device) != KVF_OK) {
             return kvf_fail(KVF_ERROR_INVALID, "%s.starts[%" PRIu64 "] %s", name, i,
                             kvf_last_error());
         }
+        checked = probe.latest;
     }
     return KVF_OK;
 }
