@@ -148,6 +148,24 @@ PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t
 
 /* ---- dlpack.c ---- */
 
+typedef struct Tensor {
+    void *data;
+    int32_t device_type, device;
+    int32_t dimensions;
+    uint8_t kind, bits;
+    uint16_t lanes;
+    int64_t *shape;
+    int64_t *strides; /* in elements; NULL: row-major */
+    uint64_t offset;
+} Tensor;
+
+/* Where a type offers DLPack's C calls, a tensor is read with no attribute look-up. The type must
+ * outlive the module. A peek lasts until Python code next runs, and sets no exception. */
+void dlpack_learn(PyObject *type);
+bool dlpack_peek(PyObject *object, Tensor *tensor);
+/* Bytes that hold the address, dtype, shape and strides of each of a tuple; None without a peek. */
+PyObject *dlpack_layouts(PyObject *module, PyObject *tensors);
+
 PyObject *dlpack_read(PyObject *module, PyObject *capsule);
 PyObject *dlpack_export(PyObject *module, PyObject *args);
 

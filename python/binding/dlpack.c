@@ -1,16 +1,7 @@
 /* The layouts of DLPack's capsules, to read other libraries' tensors and to export views. */
 #include "binding.h"
 
-typedef struct Tensor {
-    void *data;
-    int32_t device_type, device;
-    int32_t dimensions;
-    uint8_t kind, bits;
-    uint16_t lanes;
-    int64_t *shape;
-    int64_t *strides; /* in elements; NULL: row-major */
-    uint64_t offset;
-} Tensor;
+#include <string.h>
 
 typedef struct Legacy {
     Tensor tensor;
@@ -25,6 +16,14 @@ typedef struct Versioned {
     uint64_t flags;
     Tensor tensor;
 } Versioned;
+
+/* The start of the table in a type's __dlpack_c_exchange_api__. */
+typedef struct Exchange {
+    uint32_t major, minor;
+    const void *previous;
+    void (*unused[3])(void);
+    int (*peek)(void *object, Tensor *tensor); /* may be NULL */
+} Exchange;
 
 enum { FLAG_READ_ONLY = 1, FLAG_COPIED = 2, KIND_UNSIGNED = 1 };
 
@@ -65,6 +64,61 @@ PyObject *dlpack_read(PyObject *Py_UNUSED(module), PyObject *capsule)
                          tuple_of(tensor->strides, tensor->strides ? tensor->dimensions : 0),
                          tensor->kind, tensor->bits * tensor->lanes, tensor->device_type,
                          tensor->device, (int)read_only);
+}
+
+static PyTypeObject *peeked_type;
+static const Exchange *exchange;
+
+void dlpack_learn(PyObject *type)
+{
+    PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
+    exchange = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    peeked_type = exchange && exchange->major == 1 && exchange->peek ? (PyTypeObject *)type : NULL;
+    Py_XDECREF(capsule);
+    PyErr_Clear();
+}
+
+bool dlpack_peek(PyObject *object, Tensor *tensor)
+{
+    if (Py_TYPE(object) != peeked_type) {
+        return false;
+    }
+    if (exchange->peek(object, tensor) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    return tensor->strides != NULL;
+}
+
+PyObject *dlpack_layouts(PyObject *Py_UNUSED(module), PyObject *tensors)
+{
+    enum { HEAD = 3, MOST_AXES = 8, MOST_WORDS = HEAD + 2 * MOST_AXES };
+    Py_ssize_t count = PyTuple_Size(tensors);
+    if (count < 0) {
+        return NULL;
+    }
+    uint64_t *words = PyMem_Malloc((size_t)count * MOST_WORDS * sizeof *words);
+    if (!words) {
+        return PyErr_NoMemory();
+    }
+    uint64_t *end = words;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        Tensor tensor;
+        if (!dlpack_peek(PyTuple_GetItem(tensors, i), &tensor) || tensor.dimensions > MOST_AXES) {
+            PyMem_Free(words);
+            return none_if(true);
+        }
+        size_t axes = (size_t)tensor.dimensions;
+        end[0] = (uintptr_t)tensor.data + tensor.offset;
+        end[1] = (uint64_t)tensor.lanes << 16 | (uint64_t)tensor.bits << 8 | tensor.kind;
+        end[2] = axes;
+        memcpy(end + HEAD, tensor.shape, axes * sizeof *end);
+        memcpy(end + HEAD + axes, tensor.strides, axes * sizeof *end);
+        end += HEAD + 2 * axes;
+    }
+    PyObject *key = PyBytes_FromStringAndSize((char *)words, (char *)end - (char *)words);
+    PyMem_Free(words);
+    return key;
 }
 
 typedef struct Export {

@@ -41,6 +41,7 @@ PyObject *learn_torch(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     }
     Py_INCREF(args);
+    dlpack_learn(torch_tensor);
     return none_if(true);
 }
 
@@ -69,8 +70,25 @@ static PyObject *call(PyObject *object, int name)
     return PyObject_CallMethodObjArgs(object, names[name], NULL);
 }
 
+static bool read_peeked(const Tensor *tensor, Vector *vector)
+{
+    enum { KIND_SIGNED = 0, ON_CPU = 1, ON_CUDA = 2 };
+    if (tensor->kind != KIND_SIGNED || tensor->bits < 32 || tensor->dimensions != 1 ||
+        tensor->strides[0] != 1 ||
+        (tensor->device_type != ON_CPU && tensor->device_type != ON_CUDA) || !tensor->data) {
+        return false;
+    }
+    *vector = (Vector){(const char *)tensor->data + tensor->offset, tensor->shape[0],
+                       tensor->bits / 8, tensor->bits / 8, tensor->device_type == ON_CUDA};
+    return true;
+}
+
 static bool locate_torch(PyObject *tensor, Vector *vector)
 {
+    Tensor peeked;
+    if (dlpack_peek(tensor, &peeked) && read_peeked(&peeked, vector)) {
+        return true;
+    }
     const PyObject *dtype = identity(PyObject_GetAttr(tensor, names[DTYPE]));
     if ((dtype != torch_int64 && dtype != torch_int32) ||
         number(PyObject_GetAttr(tensor, names[NDIM])) != 1 ||

@@ -120,6 +120,7 @@ static PyMethodDef functions[] = {
     {"failures", log_failures, METH_NOARGS, NULL},
     {"learn_torch", learn_torch, METH_VARARGS, NULL},
     {"learn_numpy", learn_numpy, METH_O, NULL},
+    {"dlpack_layouts", dlpack_layouts, METH_O, NULL},
     {"dlpack_read", dlpack_read, METH_O, NULL},
     {"dlpack_export", dlpack_export, METH_VARARGS, NULL},
     {0},

@@ -12,7 +12,7 @@ from kvferry._streams import NULL_STREAM
 
 
 @functools.cache
-def _teach_binding(kind: type) -> None:
+def teach_binding(kind: type) -> None:
     """The binding imports no framework, so it learns their types from their first use."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and kind is getattr(torch, "Tensor", None):
@@ -48,7 +48,7 @@ def locate(
             return list(value)
         raise InvalidError(f"{name} must be a list or an array of integers, not {value!r:.80}")
     kind: type = type(value)
-    _teach_binding(kind)
+    teach_binding(kind)
     array = describe(value, name, stream)
     if len(array.shape) != 1:
         raise InvalidError(f"{name} must have one axis, not shape {array.shape}")

@@ -1,11 +1,13 @@
 """From an engine's PyTorch tensors to pools. A layout makes views, and their strides are planes."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from kvferry._arrays import Array, is_torch, plane_of
 from kvferry._errors import InvalidError
+from kvferry._integers import teach_binding
+from kvferry._native import dlpack_layouts
 from kvferry._pool import Pool
 from kvferry.compat._cache import Cache, layout_key
 from kvferry.compat._runtime import context
@@ -68,14 +70,19 @@ def rows(name: str, tensors: Sequence[Tensor], item_bytes: int) -> Pool:
     return borrow(name, [records(name, tensor, item_bytes) for tensor in tensors])
 
 
+def _keys(tensors: tuple[Tensor, ...]) -> Hashable:
+    """For the tensors that the binding cannot read. It learns their type here."""
+    for tensor in tensors:
+        if not is_torch(tensor):
+            raise InvalidError(f"expected a tensor, not {tensor!r:.80}")
+    teach_binding(getattr(sys.modules.get("torch"), "Tensor", object))
+    return dlpack_layouts(tensors) or tuple(map(layout_key, tensors))
+
+
 def pools_of(dst: Side, src: Side, same_dtype: bool = False) -> tuple[Pool, Pool, bool]:
     """The two pools, and whether both are on the host."""
     tensors = dst[1] + src[1]
-    try:
-        key = (dst[0], dst[2], len(dst[1]), src[0], src[2], *map(layout_key, tensors))
-    except AttributeError:
-        stray = next(tensor for tensor in tensors if not is_torch(tensor))
-        raise InvalidError(f"expected a tensor, not {stray!r:.80}") from None
+    key = (dst[0], dst[2], len(dst[1]), src[0], src[2], dlpack_layouts(tensors) or _keys(tensors))
     if pools := _pools.get(key):
         return pools
     for to, of in zip(dst[1], src[1], strict=False) if same_dtype else ():

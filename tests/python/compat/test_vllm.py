@@ -167,6 +167,15 @@ def test_a_batch_may_mix_directions(order):
     assert_equal(device, device_values)
 
 
+@pytest.mark.parametrize("places", [(pinned, torch.clone), (torch.clone, pinned)])
+def test_a_batch_may_mix_pinned_and_pageable_memory(places):
+    source, dst = noise(2, 2, 64), on_device(noise(2, 2, 64))
+    halves = [place(half) for place, half in zip(places, source, strict=True)]
+    rows = [(halves[i][j], dst[i, j]) for i in range(2) for j in (1, 0)]
+    vllm.swap_blocks_batch(*torch.tensor([[a.data_ptr(), b.data_ptr(), 128] for a, b in rows]).T)
+    assert_equal(dst, source)
+
+
 def test_an_entry_may_repeat_but_two_may_not_share_a_destination():
     source, expected = noise(2, 16), noise(2, 16)
     src, dst = pinned(source), on_device(expected)
