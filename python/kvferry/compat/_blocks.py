@@ -1,6 +1,7 @@
 """What vLLM and vllm-ascend share: caches of blocks by name, and batches of raw addresses."""
 
 import functools
+import os
 import sys
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -52,3 +53,6 @@ def has_accelerator() -> bool:
     if why_not and torch and torch.accelerator.is_available():
         raise UnavailableError(f"PyTorch has an accelerator, but kvferry has none: {why_not}")
     return not why_not
+
+
+os.register_at_fork(after_in_child=has_accelerator.cache_clear)

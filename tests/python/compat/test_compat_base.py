@@ -61,6 +61,26 @@ def test_pools_are_made_once_and_hold_no_tensor(monkeypatch):
     assert storage() is None
 
 
+def test_views_of_one_address_are_told_apart():
+    src = noise(4, 4)
+    views = [
+        lambda t: t,
+        lambda t: t[:, :2],
+        lambda t: t.view(8, 2),
+        lambda t: t.T,
+        lambda t: t.view(torch.uint8)[:, :4],
+        lambda t: t.view(2, 1, 1, 1, 1, 1, 1, 1, 8),
+    ]
+    dst = torch.zeros_like(src)
+    for view in views * 2:
+        expected = torch.zeros_like(src)
+        view(expected)[1] = view(src)[1]
+        copy_row(view(src), view(dst.zero_()))
+        assert torch.equal(dst, expected)
+    with pytest.raises(RuntimeError, match="float16, but"):
+        copy_row(src.view(torch.float16), dst)
+
+
 def test_an_entry_goes_with_the_storage_of_any_of_its_tensors():
     cache, kept, freed = Cache(), noise(4), noise(4)
     view = freed[1:]
@@ -119,7 +139,8 @@ else:
     transfer_kv_direct([src], [dst], ids, ids, 1)
 print(int(dst[1, 0]), flush=True)
 """
-    assert run_python("-c", script, CUDA_VISIBLE_DEVICES="").stdout.split() == ["7", "1"]
+    result = run_python("-c", script)
+    assert result.stdout.split() == ["7", "1"], result.stderr
 
 
 @pytest.fixture
@@ -197,8 +218,6 @@ def test_the_drop_ins_pass_against_the_fake_driver():
         pytest.skip(no_kernels)
     names = ["compat_base", "sglang", "sglang_legacy", "vllm"]
     files = [HERE / "compat" / f"test_{name}.py" for name in names]
-    result = run_python(
-        "-m", "pytest", "-qs", "-m", "not fake_driver", "-k", "not fork", *files, **environment
-    )
+    result = run_python("-m", "pytest", "-qs", "-m", "not fake_driver", *files, **environment)
     assert " passed" in result.stdout
     assert "skipped" not in result.stdout
