@@ -23,8 +23,7 @@ SELECTION = {
 torch_on_fake.enter()
 
 
-@pytest.fixture
-def spec(monkeypatch):
+def make_spec(monkeypatch, selection):
     stand_ins = {"Stream": torch_on_fake.Stream, "current_stream": torch_on_fake.Stream}
     stand_ins |= {"stream": contextlib.nullcontext, "is_cuda_alike": lambda: True}
     stand_ins["is_rocm"] = lambda: True  # the host tier is then tensors, and needs no process group
@@ -32,7 +31,7 @@ def spec(monkeypatch):
         groups=(config.OffloadingGroupConfig(16, ("a", "b"), 0),),
         worker_kv_bytes_per_block=LAYERS * PADDED,
         enable_kv_cache_events=False,
-        extra_config={"cpu_bytes_to_use": 1 << 20, **SELECTION},
+        extra_config={"cpu_bytes_to_use": 1 << 20, **selection},
         engine_id="test",
         model=config.OffloadingModelConfig("model", "int8"),
         cache=config.OffloadingCacheConfig(16, PER_CHUNK),
@@ -45,14 +44,14 @@ def spec(monkeypatch):
 
 
 @pytest.mark.parametrize("job", ["store", "load", "expedited load"])
-def test_the_worker_moves_blocks(spec, job):
+def test_the_worker_moves_blocks(monkeypatch, job):
     expected_device = noise(LAYERS, BLOCKS, PADDED, dtype=torch.int8)
     device = on_device(expected_device)
     caches = base.CanonicalKVCaches(
         [base.CanonicalKVCacheTensor(layer, PADDED) for layer in device],
         [[base.CanonicalKVCacheRef(layer, PAGE) for layer in range(LAYERS)]],
     )
-    worker = spec.get_worker(caches)
+    worker = make_spec(monkeypatch, SELECTION).get_worker(caches)
     host = list(worker._store_handler.cpu_tensors)
     expected_host = torch.stack([t.copy_(noise(*t.shape, dtype=torch.int8)) for t in host])
     host_blocks = expected_host.view(LAYERS, -1, PADDED)

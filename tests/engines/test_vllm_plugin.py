@@ -9,6 +9,10 @@ def test_the_offloading_spec_copies_for_its_worker():
     check_inside([VLLM], "inside_vllm_spec.py")
 
 
+def test_the_packed_spec_stores_and_loads():
+    check_inside([VLLM], "inside_vllm_packed.py")
+
+
 def test_the_general_plugin_copies_for_the_simple_offload():
     check_inside([VLLM], "inside_vllm_plugin.py", VLLM_PLUGINS="kvferry")
 
