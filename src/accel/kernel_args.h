@@ -14,10 +14,11 @@ typedef struct kvf_kernel_side {
     kvf_shape shape;
     uint64_t ids;          /* indexed by position */
     uint64_t items;        /* ids are checked against this, also where `in_ring` is set */
-    uint64_t entry_offset; /* added to a table entry */
+    uint64_t entry;        /* the address of the first plane's table entry */
+    uint64_t entry_offset; /* what that plane adds to it */
     uint32_t id_bytes;
     uint16_t in_ring;  /* the item is position - first_position, whatever the id */
-    uint16_t indirect; /* a base is the address of a table entry */
+    uint16_t indirect; /* a base is a kvf_kernel_indirect_base */
 } kvf_kernel_side;
 
 /* One bad id, written with a single store so that racing writers leave a whole record. */
@@ -108,11 +109,29 @@ KVF_SHARED kvf_bad_id kvf_kernel_audit(const kvf_kernel_args *args, uint32_t pos
     return bad;
 }
 
+/* How many entries and bytes a plane is from the first, in 16 and 48 signed bits. So planes that
+ * lie at different offsets behind their entries still share a launch. */
+KVF_SHARED uint64_t kvf_kernel_indirect_base(int64_t entries, int64_t bytes)
+{
+    return (uint64_t)bytes << 16 | (uint16_t)entries;
+}
+
+KVF_SHARED uint64_t kvf_kernel_entry(const kvf_kernel_side *side, uint64_t base)
+{
+    return side->entry + (uint64_t)(int16_t)base * sizeof(uint64_t);
+}
+
+KVF_SHARED uint64_t kvf_kernel_entry_offset(const kvf_kernel_side *side, uint64_t base)
+{
+    return side->entry_offset + (uint64_t)((int64_t)base >> 16);
+}
+
 KVF_SHARED uint64_t kvf_kernel_address(const kvf_kernel_side *side, uint64_t base, uint64_t id,
                                        uint64_t ring_item, uint64_t byte)
 {
     if (side->indirect) {
-        base = *(const uint64_t *)base + side->entry_offset;
+        base =
+            *(const uint64_t *)kvf_kernel_entry(side, base) + kvf_kernel_entry_offset(side, base);
     }
     return base + kvf_item_offset(&side->shape, side->in_ring ? ring_item : id) +
            kvf_byte_offset(&side->shape, byte);

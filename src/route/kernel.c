@@ -35,15 +35,23 @@ static group group_of(const kvf_feed *feed, const kvf_hop *hop, uint32_t pair)
     return found;
 }
 
-static bool views_agree(const kvf_view *a, const kvf_view *b)
+/* Whether a plane can join the launch that `first` leads, and with which base. */
+static bool joins(const kvf_view *first, const kvf_view *view, uint64_t *base)
 {
-    return kvf_shape_equal(&a->shape, &b->shape) &&
-           (a->entry == 0 ? b->entry == 0 : b->entry != 0 && a->base == b->base);
-}
-
-static uint64_t launch_base(const kvf_view *view)
-{
-    return view->entry != 0 ? view->entry : view->base;
+    *base = view->base;
+    if (!kvf_shape_equal(&first->shape, &view->shape) ||
+        (first->entry == 0) != (view->entry == 0)) {
+        return false;
+    }
+    if (view->entry == 0) {
+        return true;
+    }
+    *base =
+        kvf_kernel_indirect_base((int64_t)(view->entry - first->entry) / (int64_t)sizeof(uint64_t),
+                                 (int64_t)(view->base - first->base));
+    kvf_kernel_side side = {.entry = first->entry, .entry_offset = first->base};
+    return kvf_kernel_entry(&side, *base) == view->entry &&
+           kvf_kernel_entry_offset(&side, *base) == view->base;
 }
 
 static kvf_kernel_side describe_side(const kvf_feed *feed, const kvf_hop *hop, const group *planes,
@@ -54,6 +62,7 @@ static kvf_kernel_side describe_side(const kvf_feed *feed, const kvf_hop *hop, c
     described.shape = view->shape;
     described.in_ring = side == hop->ring_side;
     described.indirect = view->entry != 0;
+    described.entry = view->entry;
     described.entry_offset = view->entry != 0 ? view->base : 0;
     return described;
 }
@@ -170,13 +179,13 @@ static uint32_t gather_planes(const kvf_feed *feed, const kvf_hop *hop, uint32_t
     uint32_t end = (uint32_t)kvf_min(chunk->end_pair, first + WINDOW_PLANES);
     for (uint32_t pair = first; pair < end && args->planes < KVF_KERNEL_MANY_PLANES; pair++) {
         group member = pair == first ? leader : group_of(feed, hop, pair);
+        kvf_kernel_bases *bases = &launch->bases[args->planes];
         if (!kvf_bit(taken, pair % WINDOW_PLANES) && member.bytes == leader.bytes &&
-            views_agree(&leader.views[KVF_DST], &member.views[KVF_DST]) &&
-            views_agree(&leader.views[KVF_SRC], &member.views[KVF_SRC]) &&
+            joins(&leader.views[KVF_DST], &member.views[KVF_DST], &bases->dst) &&
+            joins(&leader.views[KVF_SRC], &member.views[KVF_SRC], &bases->src) &&
             (hop->request->code == 0 || add_tails(feed, hop, first, pair, args))) {
             kvf_set_bit(taken, pair % WINDOW_PLANES);
-            launch->bases[args->planes++] = (kvf_kernel_bases){launch_base(&member.views[KVF_DST]),
-                                                               launch_base(&member.views[KVF_SRC])};
+            args->planes++;
             args->bundle_planes += pair < hop->request->pairs[first].bundle_end;
         }
     }

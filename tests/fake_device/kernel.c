@@ -14,7 +14,8 @@ typedef struct kernel_run {
     kvf_kernel_launch launch;
     uint32_t blocks;
     int device;
-    fake_region recent[2]; /* spares most pieces a look-up */
+    uint64_t tables[2][KVF_KERNEL_MANY_PLANES]; /* the entries, where the CPU can read them */
+    fake_region recent[2];                      /* spares most pieces a look-up */
 } kernel_run;
 
 static void fault(const kernel_run *run, const char *what, uint64_t address, uint64_t bytes)
@@ -45,6 +46,17 @@ static uint64_t translate_list(const kernel_run *run, const char *what, uint64_t
            skipped;
 }
 
+static void translate_entry(const kernel_run *run, const kvf_kernel_side *side, uint64_t *table,
+                            uint32_t plane, uint64_t *base)
+{
+    if (side->indirect) {
+        const uint64_t *entry = reach(run, "a table entry", kvf_kernel_entry(side, *base), 8, 8);
+        table[plane] = entry != NULL ? *entry : 0;
+        uint64_t bytes = kvf_kernel_entry_offset(side, *base) - side->entry_offset;
+        *base = kvf_kernel_indirect_base(plane, (int64_t)bytes);
+    }
+}
+
 static void translate_arguments(kernel_run *run)
 {
     kvf_kernel_args *args = &run->launch.args;
@@ -59,14 +71,11 @@ static void translate_arguments(kernel_run *run)
         args->src.ids = translate_list(run, "ids", args->src.ids, args->src.id_bytes, first, end);
     }
     for (uint32_t plane = 0; args->pieces != 0 && plane < args->planes; plane++) {
-        kvf_kernel_bases *bases = &run->launch.bases[plane];
-        if (args->dst.indirect) {
-            bases->dst = (uintptr_t)reach(run, "a table entry", bases->dst, 8, 8);
-        }
-        if (args->src.indirect) {
-            bases->src = (uintptr_t)reach(run, "a table entry", bases->src, 8, 8);
-        }
+        translate_entry(run, &args->dst, run->tables[0], plane, &run->launch.bases[plane].dst);
+        translate_entry(run, &args->src, run->tables[1], plane, &run->launch.bases[plane].src);
     }
+    args->dst.entry = (uintptr_t)run->tables[0];
+    args->src.entry = (uintptr_t)run->tables[1];
 }
 
 static char *reach_piece(kernel_run *run, int side, uint64_t address, uint64_t bytes)
