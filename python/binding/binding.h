@@ -75,6 +75,7 @@ void log_record(void *user, kvf_log_level level, const char *message);
 bool log_deliver(void);
 /* How many copies have failed in this process: a look for errors that costs no driver call. */
 PyObject *log_failures(PyObject *module, PyObject *args);
+PyObject *log_next_failure(PyObject *module, PyObject *seen);
 void log_reset_after_fork(void);
 
 /* ---- wait.c ---- */

@@ -5,8 +5,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <time.h>
 
-enum { CAPACITY = 256 };
+enum { CAPACITY = 256, HEAD_START_NS = 10000000 };
 
 typedef struct Record {
     kvf_log_level level;
@@ -14,6 +15,7 @@ typedef struct Record {
 } Record;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t failed = PTHREAD_COND_INITIALIZER;
 static Record records[CAPACITY];
 static size_t first, count, dropped;
 static atomic_bool waiting;
@@ -31,6 +33,9 @@ void log_record(void *Py_UNUSED(user), kvf_log_level level, const char *message)
         snprintf(record->text, sizeof record->text, "%s", message);
     }
     waiting = true;
+    if (level == KVF_LOG_ERROR) {
+        pthread_cond_broadcast(&failed);
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -70,9 +75,30 @@ PyObject *log_failures(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return PyLong_FromSize_t(failures);
 }
 
+/* Waits until more than `seen` copies have failed, delivers the log, and returns the new count. A
+ * thread that waits for that copy gets a head start, so that it logs before it raises. */
+PyObject *log_next_failure(PyObject *Py_UNUSED(module), PyObject *seen_object)
+{
+    size_t seen = PyLong_AsSize_t(seen_object);
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    pthread_mutex_lock(&lock);
+    while (failures == seen) {
+        pthread_cond_wait(&failed, &lock);
+    }
+    seen = failures;
+    pthread_mutex_unlock(&lock);
+    nanosleep(&(struct timespec){.tv_nsec = HEAD_START_NS}, NULL);
+    PyEval_RestoreThread(thread);
+    return log_deliver() ? PyLong_FromSize_t(seen) : NULL;
+}
+
 /* The parent delivers its own messages, and one of its threads may have held the lock. */
 void log_reset_after_fork(void)
 {
     pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&failed, NULL);
     count = dropped = 0;
 }

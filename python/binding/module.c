@@ -118,6 +118,7 @@ static PyObject *connect_hooks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 static PyMethodDef functions[] = {
     {"connect_hooks", connect_hooks, METH_NOARGS, NULL},
     {"failures", log_failures, METH_NOARGS, NULL},
+    {"log_next_failure", log_next_failure, METH_O, NULL},
     {"learn_torch", learn_torch, METH_VARARGS, NULL},
     {"learn_numpy", learn_numpy, METH_O, NULL},
     {"dlpack_layouts", dlpack_layouts, METH_O, NULL},
