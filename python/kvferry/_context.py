@@ -225,7 +225,7 @@ class Context(_native.Context):
     def _make_pool(
         self,
         place: Place,
-        planes: Sequence[Plane],
+        planes: Sequence[Plane] | bytes,
         items: int,
         flags: int,
         device: int | None,
@@ -236,13 +236,15 @@ class Context(_native.Context):
         paths: tuple[bytes, ...] = (),
         keep: object = None,
     ) -> Pool:
+        if not isinstance(planes, bytes):
+            planes = b"".join([_pack(plane, i) for i, plane in enumerate(planes)])
         pool = Pool._make(
             self,
             wraps,
             PLACES.index(place),
             -1 if device is None else unsigned("device", device, 31),
             unsigned("items", items),
-            b"".join([_pack(plane, i) for i, plane in enumerate(planes)]),
+            planes,
             flags,
             unsigned("initial_items", initial),
             0 if packed is None else 1 + choice("packed", packed, PACKINGS),

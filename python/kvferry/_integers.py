@@ -11,6 +11,21 @@ from kvferry._errors import InvalidError
 from kvferry._streams import NULL_STREAM
 
 
+class RawIntegers:
+    """int64 values at a bare address, which the caller keeps valid. Slices take no step."""
+
+    __slots__ = ("address", "count", "on_device")
+
+    def __init__(self, address: int, count: int, on_device: bool) -> None:
+        self.address, self.count, self.on_device = address, count, on_device
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> "RawIntegers":
+        return RawIntegers(self.address + 8 * part.start, part.stop - part.start, self.on_device)
+
+
 @functools.cache
 def teach_binding(kind: type) -> None:
     """The binding imports no framework, so it learns their types from their first use."""
@@ -43,6 +58,8 @@ def locate(
     value: Any, name: str, unsigned_too: bool, stream: int
 ) -> list[Any] | tuple[int, int, int, int, bool, object]:
     """The values, or their address, count, stride, width, whether on a device, and owner."""
+    if isinstance(value, RawIntegers):
+        return value.address, value.count, 8, 8, value.on_device, None
     if not is_array(value):
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
             return list(value)

@@ -216,7 +216,15 @@ def test_the_drop_ins_pass_against_the_fake_driver():
     probe = "import kvferry; print(kvferry.Context().info().no_kernels or '')"
     if no_kernels := run_python("-c", probe, **environment).stdout.strip():
         pytest.skip(no_kernels)
-    names = ["compat_base", "sglang", "sglang_legacy", "vllm"]
+    names = [
+        "compat_base",
+        "lmcache",
+        "lmcache_objects",
+        "sglang",
+        "sglang_legacy",
+        "trtllm",
+        "vllm",
+    ]
     files = [HERE / "compat" / f"test_{name}.py" for name in names]
     result = run_python("-m", "pytest", "-qs", "-m", "not fake_driver", *files, **environment)
     assert " passed" in result.stdout
