@@ -12,7 +12,8 @@ PREFIX ?= /usr/local
 export VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 
-FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \
+	-o -name '*.cpp')
 
 # $(call build,folder,options)
 build = cmake -S . -B $(1) $(if $(wildcard $(1)/CMakeCache.txt),,-G Ninja) $(2) $(CMAKE_FLAGS) && \
@@ -59,7 +60,7 @@ test-asan test-tsan:
 test-no-kernels:
 	scripts/setup test-c
 	$(call build,build/$@,$(strict) -DKVF_KERNELS=OFF -DKVF_PYTHON=OFF) \
-		--target kvferry_cli round_trip fake_cuda
+		--target kvferry_cli round_trip trtllm_copies fake_cuda
 	LD_LIBRARY_PATH=build/$@/fake_cuda build/$@/kvferry info | grep -i nvcc
 	$(call ctest,build/$@) -R example
 
@@ -91,7 +92,7 @@ lint: lint-c lint-python
 lint-c: with-tests
 	scripts/setup lint
 	clang-format --dry-run --Werror $(FILES)
-	printf '%s\n' $(filter %.c,$(FILES)) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+	printf '%s\n' $(filter %.c %.cpp,$(FILES)) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
 
 lint-python:
 	scripts/setup lint
