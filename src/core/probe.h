@@ -10,7 +10,7 @@
 typedef struct kvf_probe {
     kvf_accel *accel;
     bool entered;     /* a device is current, so aliases can be had */
-    kvf_range latest; /* of the region last located; empty if that is not known */
+    kvf_range latest; /* of the latest answer; empty for pageable memory */
     size_t count;
     kvf_range ranges[KVF_PROBE_REGIONS]; /* sorted */
     kvf_region regions[KVF_PROBE_REGIONS];

@@ -36,7 +36,7 @@ static void sort_by_digit(kvf_range *to, const kvf_range *from, size_t count, in
     }
 }
 
-bool kvf_sort_ranges(kvf_range *ranges, size_t count)
+void kvf_sort_ranges_in(kvf_range *ranges, size_t count, kvf_range *spare)
 {
     uint64_t varying = 0;
     bool sorted = true;
@@ -46,11 +46,7 @@ bool kvf_sort_ranges(kvf_range *ranges, size_t count)
     }
     if (sorted || count <= FEW) {
         insertion_sort(ranges, count);
-        return true;
-    }
-    kvf_range *spare = malloc(count * sizeof *spare);
-    if (spare == NULL) {
-        return false;
+        return;
     }
     int low = __builtin_ctzll(varying);
     int width = 64 - __builtin_clzll(varying) - low;
@@ -63,8 +59,18 @@ bool kvf_sort_ranges(kvf_range *ranges, size_t count)
     if (passes % 2 != 0) {
         memcpy(ranges, spare, count * sizeof *spare);
     }
+}
+
+bool kvf_sort_ranges(kvf_range *ranges, size_t count)
+{
+    kvf_range *spare = count > FEW ? malloc(count * sizeof *spare) : NULL;
+    if (spare != NULL) {
+        kvf_sort_ranges_in(ranges, count, spare);
+    } else if (count <= FEW) {
+        insertion_sort(ranges, count);
+    }
     free(spare);
-    return true;
+    return spare != NULL || count <= FEW;
 }
 
 size_t kvf_merge_ranges(kvf_range *ranges, size_t count)

@@ -7,6 +7,9 @@
 /* Orders by `start`, stably; `end` may carry any value. False when memory runs out. */
 bool kvf_sort_ranges(kvf_range *ranges, size_t count);
 
+/* The same, with room for `count` more ranges at `spare`. */
+void kvf_sort_ranges_in(kvf_range *ranges, size_t count, kvf_range *spare);
+
 /* Joins sorted ranges that touch or overlap, and returns how many are left. */
 size_t kvf_merge_ranges(kvf_range *ranges, size_t count);
 

@@ -62,16 +62,16 @@ typedef struct reach_check {
     kvf_probe *probe;
     int side;
     kvf_reach reach;
-    kvf_range reached; /* a registration that `reach` already counts */
+    kvf_range known;
 } reach_check;
 
 static kvf_status reach_piece(void *state, const kvf_piece *piece)
 {
     reach_check *check = state;
     kvf_range range = {piece->at[check->side], piece->at[check->side] + piece->bytes};
-    if (!kvf_range_holds(check->reached, range)) {
+    if (!kvf_range_holds(check->known, range)) {
         kvf_probe_reach(check->probe, range, &check->reach);
-        check->reached = check->probe->latest;
+        check->known = check->probe->latest;
     }
     return check->reach.pageable ? KVF_ERROR_UNAVAILABLE : KVF_OK;
 }
@@ -87,6 +87,11 @@ static kvf_reach reach_of_host_side(kvf_feed *feed)
             request->code != 0) {
             return whole;
         }
+    }
+    kvf_reach hull = {0};
+    kvf_probe_reach(feed->probe, side->hull, &hull);
+    if (hull.seen && !hull.pageable && !hull.mixed_alias) {
+        return hull;
     }
     reach_check check = {.probe = feed->probe, .side = request->far};
     kvf_walk_side(request, request->far, reach_piece, &check);

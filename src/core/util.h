@@ -10,13 +10,21 @@
 #define KVF_KIB ((uint64_t)1 << 10)
 #define KVF_MIB ((uint64_t)1 << 20)
 
+/* For loops over id lists. The sanitizers are not ready when the loader picks a clone. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
+    !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define KVF_VECTORISED __attribute__((target_clones("avx2", "default"), optimize("O3")))
+#else
+#define KVF_VECTORISED
+#endif
+
 typedef struct kvf_range {
     uint64_t start, end;
 } kvf_range;
 
 static inline bool kvf_range_holds(kvf_range outer, kvf_range inner)
 {
-    return outer.start <= inner.start && inner.end <= outer.end;
+    return inner.start >= outer.start && inner.end <= outer.end;
 }
 
 static inline uint64_t kvf_min(uint64_t a, uint64_t b)

@@ -228,7 +228,6 @@ static kvf_status make_twin(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
     for (int i = 0; i < KVF_SIDES; i++) {
         kvf_side *side = &work->resolved.sides[i];
         side->ids = kvf_request_new_list(&work->resolved, sizeof *side->ids);
-        side->runs = NULL;
         work->id_lists[i] = id_lists[i];
     }
     return KVF_OK;

@@ -14,16 +14,22 @@ typedef struct comparison {
     uint64_t address;
 } comparison;
 
-static kvf_status add(kvf_footprint *footprint, kvf_range range)
+/* The sort's room is part of the same block, which malloc then keeps for the next copy. */
+static kvf_status reserve(kvf_footprint *footprint, size_t capacity)
+{
+    kvf_range *ranges = realloc(footprint->ranges, 2 * capacity * sizeof *ranges);
+    if (ranges == NULL) {
+        return kvf_out_of_memory("the overlap check");
+    }
+    footprint->ranges = ranges;
+    footprint->capacity = capacity;
+    return KVF_OK;
+}
+
+static inline kvf_status add(kvf_footprint *footprint, kvf_range range)
 {
     if (footprint->count == footprint->capacity) {
-        size_t capacity = kvf_max(2 * footprint->capacity, 64);
-        kvf_range *ranges = realloc(footprint->ranges, capacity * sizeof *ranges);
-        if (ranges == NULL) {
-            return kvf_out_of_memory("the overlap check");
-        }
-        footprint->ranges = ranges;
-        footprint->capacity = capacity;
+        KVF_TRY(reserve(footprint, kvf_max(2 * footprint->capacity, 16)));
     }
     footprint->ranges[footprint->count++] = range;
     return KVF_OK;
@@ -31,9 +37,8 @@ static kvf_status add(kvf_footprint *footprint, kvf_range range)
 
 static kvf_status finish(kvf_footprint *footprint)
 {
-    if (!kvf_sort_ranges(footprint->ranges, footprint->count)) {
-        return kvf_out_of_memory("the overlap check");
-    }
+    kvf_sort_ranges_in(footprint->ranges, footprint->count,
+                       footprint->ranges + footprint->capacity);
     for (size_t i = 1; i < footprint->count && !footprint->has_repeat; i++) {
         footprint->repeat = footprint->ranges[i].start;
         footprint->has_repeat = footprint->repeat < footprint->ranges[i - 1].end;
@@ -45,6 +50,7 @@ static kvf_status finish(kvf_footprint *footprint)
 kvf_status kvf_footprint_of_ids(kvf_footprint *footprint, const kvf_request *request, int which)
 {
     const kvf_side *side = footprint->side = &request->sides[which];
+    KVF_TRY(reserve(footprint, side->run_count));
     for (uint32_t i = 0; i < request->count; i += kvf_side_run(side, i)) {
         uint64_t id = (uint64_t)side->ids[i];
         if (side->ids[i] >= 0) {
@@ -78,6 +84,17 @@ static kvf_status add_piece(void *state, const kvf_piece *piece)
 kvf_status kvf_footprint_of_bytes(kvf_footprint *footprint, const kvf_request *request, int side)
 {
     footprint->side = &request->sides[side];
+    KVF_TRY(reserve(footprint, request->count));
+    if (footprint->side->pool == NULL && footprint->side->place != KVF_FILE) {
+        const uint64_t *starts = (const uint64_t *)footprint->side->ids;
+        for (uint32_t i = 0; i < request->count; i++) {
+            uint64_t bytes =
+                request->lengths != NULL ? request->lengths[i] : request->pairs[0].bytes;
+            footprint->ranges[i] = (kvf_range){starts[i], starts[i] + bytes};
+        }
+        footprint->count = request->count;
+        return finish(footprint);
+    }
     comparison state = {footprint, footprint, footprint->side, side, .file = UINT64_MAX};
     KVF_TRY(kvf_walk_side(request, side, add_piece, &state));
     return finish(footprint);

@@ -116,33 +116,44 @@ static kvf_status pair_planes(kvf_request *request, const kvf_items *lists)
     return KVF_OK;
 }
 
-static void take_ids(kvf_request *request, kvf_side *side, const kvf_items *list)
+/* Both return whether every id is from 0 to `last`. */
+KVF_VECTORISED static bool copy_int64(int64_t *restrict ids, const char *restrict given,
+                                      size_t count, uint64_t last)
 {
-    if (list->id_place == KVF_DEVICE) {
-        side->device_ids = (uintptr_t)list->ids;
-        return;
+    uint64_t signs = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id;
+        memcpy(&id, given + i * sizeof id, sizeof id);
+        ids[i] = (int64_t)id;
+        signs |= id | (last - id);
     }
-    int64_t *ids = side->ids = kvf_request_new_list(request, sizeof *ids);
-    const char *given = list->ids;
-    uint32_t count = request->count;
-    if (list->id_type == KVF_INT64) {
-        memcpy(ids, given, count * sizeof *ids);
-        return;
-    }
-    for (uint32_t i = 0; i < count; i++) {
+    return (int64_t)signs >= 0;
+}
+
+KVF_VECTORISED static bool copy_int32(int64_t *restrict ids, const char *restrict given,
+                                      size_t count, uint64_t last)
+{
+    uint64_t signs = 0;
+    for (size_t i = 0; i < count; i++) {
         int32_t id;
         memcpy(&id, given + i * sizeof id, sizeof id);
         ids[i] = id;
-    }
-}
-
-static bool all_in_range(const kvf_side *side, uint32_t count)
-{
-    uint64_t signs = 0;
-    for (uint32_t i = 0; i < count && side->ids != NULL; i++) {
-        signs |= (uint64_t)side->ids[i] | (side->items - 1 - (uint64_t)side->ids[i]);
+        signs |= (uint64_t)ids[i] | (last - (uint64_t)ids[i]);
     }
     return (int64_t)signs >= 0;
+}
+
+/* False if some id that the host can read is outside the pool. */
+static bool take_ids(kvf_request *request, kvf_side *side, const kvf_items *list)
+{
+    if (list->id_place == KVF_DEVICE) {
+        side->device_ids = (uintptr_t)list->ids;
+        return true;
+    }
+    side->ids = kvf_request_new_list(request, sizeof *side->ids);
+    return list->id_type == KVF_INT64
+               ? copy_int64(side->ids, list->ids, request->count, side->items - 1)
+               : copy_int32(side->ids, list->ids, request->count, side->items - 1);
 }
 
 /* A position that is skipped becomes -1 in every list that the host knows. */
@@ -150,10 +161,6 @@ static kvf_status check_ids(kvf_request *request, uint32_t *skipped)
 {
     int64_t *dst = request->sides[KVF_DST].ids;
     int64_t *src = request->sides[KVF_SRC].ids;
-    if (all_in_range(&request->sides[KVF_DST], request->count) &&
-        all_in_range(&request->sides[KVF_SRC], request->count)) {
-        return KVF_OK;
-    }
     for (uint32_t i = 0; i < request->count; i++) {
         int64_t to = dst != NULL ? dst[i] : 0;
         int64_t from = src != NULL ? src[i] : 0;
@@ -188,12 +195,15 @@ static kvf_status read_ids(kvf_request *request, kvf_context *context, const kvf
     if (lists[KVF_DST].id_place == KVF_HOST || lists[KVF_SRC].id_place == KVF_HOST) {
         KVF_TRY(kvf_request_reserve(request, context));
     }
+    bool in_range = true;
     for (int side = 0; side < KVF_SIDES; side++) {
         KVF_TRY(check_id_place(context, &lists[side], kvf_side_name(side)));
-        take_ids(request, &request->sides[side], &lists[side]);
+        in_range &= take_ids(request, &request->sides[side], &lists[side]);
     }
     uint32_t skipped = 0;
-    KVF_TRY(check_ids(request, &skipped));
+    if (!in_range) {
+        KVF_TRY(check_ids(request, &skipped));
+    }
     uint64_t item_bytes = 0;
     for (uint32_t i = 0; i < request->pair_count; i++) {
         item_bytes += request->pairs[i].bytes;

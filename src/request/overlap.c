@@ -31,11 +31,14 @@ static kvf_status check_with_bitmap(const kvf_request *request)
         return kvf_out_of_memory("the id lists");
     }
     int64_t repeated = -1;
-    for (uint32_t i = 0; i < request->count && repeated < 0; i++) {
-        int64_t id = dst->ids[i];
-        if (id >= 0) {
-            repeated = kvf_bit(seen, (uint64_t)id) ? id : -1;
-            kvf_set_bit(seen, (uint64_t)id);
+    for (const int64_t *id = dst->ids, *end = id + request->count; id < end; id++) {
+        if (*id >= 0) {
+            uint64_t index = (uint64_t)*id;
+            if (kvf_bit(seen, index)) {
+                repeated = *id;
+                break;
+            }
+            kvf_set_bit(seen, index);
         }
     }
     free(seen);

@@ -121,7 +121,7 @@ void kvf_request_order_positions(kvf_request *request)
 }
 
 /* An id that is left out is -1, and 0 does not follow it. */
-static inline bool is_followed(const int64_t *ids, uint32_t position, uint64_t step)
+static inline bool is_followed(const int64_t *ids, size_t position, uint64_t step)
 {
     return (ids[position] >= 0) & ((uint64_t)ids[position] + step == (uint64_t)ids[position + 1]);
 }
@@ -135,30 +135,53 @@ static void list_runs(kvf_request *request, kvf_side *side)
     }
 }
 
+typedef struct joins {
+    uint64_t dst, src, both;
+} joins;
+
+KVF_VECTORISED static joins count_joins(const int64_t *dst, const int64_t *src, size_t count,
+                                        uint64_t step)
+{
+    joins found = {0, 0, 0};
+    for (size_t position = 0; position + 1 < count; position++) {
+        uint64_t dst_followed = is_followed(dst, position, step);
+        uint64_t src_followed = is_followed(src, position, step);
+        found = (joins){found.dst + dst_followed, found.src + src_followed,
+                        found.both + (dst_followed & src_followed)};
+    }
+    return found;
+}
+
+static joins count_uneven_joins(const kvf_request *request)
+{
+    joins found = {0, 0, 0};
+    for (uint32_t position = 0; position + 1 < request->count; position++) {
+        bool dst = is_followed(request->sides[KVF_DST].ids, position, request->lengths[position]);
+        bool src = is_followed(request->sides[KVF_SRC].ids, position, request->lengths[position]);
+        found = (joins){found.dst + dst, found.src + src, found.both + (dst && src)};
+    }
+    return found;
+}
+
 void kvf_request_find_runs(kvf_request *request)
 {
     kvf_side *sides = request->sides;
     const int64_t *dst = sides[KVF_DST].ids != NULL ? sides[KVF_DST].ids : sides[KVF_SRC].ids;
     const int64_t *src = sides[KVF_SRC].ids != NULL ? sides[KVF_SRC].ids : dst;
-    const uint64_t *lengths = request->lengths;
-    bool spans = sides[KVF_DST].pool == NULL;
-    uint64_t step = spans ? request->pairs[0].bytes : 1;
-    uint32_t dst_joins = 0;
-    uint32_t src_joins = 0;
-    uint32_t joins = 0;
-    for (uint32_t position = 0; dst != NULL && position + 1 < request->count; position++) {
-        step = lengths != NULL ? lengths[position] : step;
-        bool dst_followed = is_followed(dst, position, step);
-        bool src_followed = is_followed(src, position, step);
-        dst_joins += dst_followed;
-        src_joins += src_followed;
-        joins += dst_followed & src_followed;
+    if (dst == NULL) {
+        return;
     }
-    sides[KVF_DST].run_count = request->count - dst_joins;
-    sides[KVF_SRC].run_count = request->count - src_joins;
-    request->run_count = request->count - joins;
+    bool spans = sides[KVF_DST].pool == NULL;
+    joins found = request->lengths != NULL
+                      ? count_uneven_joins(request)
+                      : count_joins(dst, src, request->count, spans ? request->pairs[0].bytes : 1);
+    sides[KVF_DST].run_count = request->count - found.dst;
+    sides[KVF_SRC].run_count = request->count - found.src;
+    request->run_count = request->count - found.both;
     for (kvf_side *side = sides; side < sides + KVF_SIDES && !spans; side++) {
-        if (side->ids != NULL && side->run_count <= request->count / 2) {
+        side->runs = NULL;
+        side->only_run = side->run_count == 1 ? request->count : 0;
+        if (side->ids != NULL && side->run_count > 1 && side->run_count <= request->count / 2) {
             list_runs(request, side);
         }
     }

@@ -19,6 +19,8 @@ typedef struct kvf_side {
     int64_t *ids;
     uint32_t *runs; /* how many ids from here on count up by one; NULL: too few do */
     uint64_t run_count;
+    uint32_t only_run; /* its length, where all ids count up by one; else 0 */
+    kvf_range hull;    /* of spans in memory, if they are many and close; else empty */
 
     /* Or ids that only the stream may read. */
     uint64_t device_ids;
@@ -70,7 +72,9 @@ static inline bool kvf_request_has_device_ids(const kvf_request *request)
 
 static inline uint32_t kvf_side_run(const kvf_side *side, uint32_t position)
 {
-    return side->runs != NULL ? side->runs[position] : 1;
+    return side->runs != NULL    ? side->runs[position]
+           : side->only_run != 0 ? side->only_run - position
+                                 : 1;
 }
 
 static inline uint32_t kvf_request_origin(const kvf_request *request, uint32_t position)

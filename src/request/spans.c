@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/job.h"
 #include "request/request.h"
@@ -9,6 +10,10 @@
 /* Rings and kernels give each position the room of the longest, so long spans are cut. */
 #define LONGEST_OVER_MEAN 4
 #define CUT_UNIT (4 * KVF_KIB)
+
+/* Asking the driver about all that lies between such spans is quicker than asking about each. */
+#define MANY_SPANS 64
+#define CLOSE_SPAN_BYTES (16 * KVF_MIB)
 
 typedef struct sizes {
     uint64_t total, longest, shortest, count; /* of those that are not empty */
@@ -52,6 +57,33 @@ static kvf_status measure(const uint64_t *bytes, uint64_t count, sizes *found)
     return KVF_OK;
 }
 
+static kvf_status check_memory(kvf_context *context, kvf_side *side, const kvf_spans *list,
+                               const char *name, const uint64_t *bytes, uint64_t count)
+{
+    kvf_probe probe;
+    kvf_probe_init(&probe, context->accel, false);
+    kvf_range known = side->hull; /* to be in its place */
+    if (side->place == KVF_HOST && context->accel != NULL) {
+        known.end = kvf_probe_reach(&probe, side->hull, &(kvf_reach){0});
+    } else if (known.start == 0 ||
+               kvf_probe_place(&probe, known, side->place, &side->device) != KVF_OK) {
+        known.end = 0;
+        side->device = -1;
+    }
+    for (uint64_t i = 0; i < count; i++) {
+        kvf_range range = {list->starts[i], list->starts[i] + bytes[i]};
+        if (bytes[i] == 0 || kvf_range_holds(known, range)) {
+            continue;
+        }
+        if (kvf_probe_place(&probe, range, side->place, &side->device) != KVF_OK) {
+            return kvf_fail(KVF_ERROR_INVALID, "%s.starts[%" PRIu64 "] %s", name, i,
+                            kvf_last_error());
+        }
+        known = probe.latest;
+    }
+    return KVF_OK;
+}
+
 static kvf_status check_places(kvf_context *context, kvf_side *side, const kvf_spans *list,
                                const char *name, const uint64_t *bytes, uint64_t count)
 {
@@ -59,28 +91,27 @@ static kvf_status check_places(kvf_context *context, kvf_side *side, const kvf_s
         return kvf_fail(KVF_ERROR_UNAVAILABLE, "%s is on a device, but there is no accelerator: %s",
                         name, context->no_accelerator);
     }
-    kvf_probe probe;
-    kvf_probe_init(&probe, context->accel, false);
     uint64_t limit = side->place == KVF_FILE ? KVF_MAX_FILE_BYTES - 1 : INT64_MAX;
-    kvf_range checked = {0, 0}; /* the region of the latest span, where the next one tends to be */
+    kvf_range hull = {UINT64_MAX, 0};
     for (uint64_t i = 0; i < count; i++) {
-        kvf_range range = {list->starts[i], list->starts[i] + bytes[i]};
-        if (bytes[i] != 0 && range.start > limit - bytes[i]) {
+        uint64_t start = list->starts[i];
+        if (bytes[i] != 0 && start > limit - bytes[i]) {
             return kvf_fail(KVF_ERROR_INVALID,
                             "%s.starts[%" PRIu64 "] overflows: %" PRIu64 " bytes at %" PRIu64
                             " end past %" PRIu64,
-                            name, i, bytes[i], range.start, limit);
+                            name, i, bytes[i], start, limit);
         }
-        if (bytes[i] == 0 || side->place == KVF_FILE || kvf_range_holds(checked, range)) {
-            continue;
+        if (bytes[i] != 0) {
+            hull = (kvf_range){kvf_min(hull.start, start), kvf_max(hull.end, start + bytes[i])};
         }
-        if (kvf_probe_place(&probe, range, side->place, &side->device) != KVF_OK) {
-            return kvf_fail(KVF_ERROR_INVALID, "%s.starts[%" PRIu64 "] %s", name, i,
-                            kvf_last_error());
-        }
-        checked = probe.latest;
     }
-    return KVF_OK;
+    if (side->place == KVF_FILE) {
+        return KVF_OK;
+    }
+    if (count >= MANY_SPANS && (hull.end - hull.start) / count <= CLOSE_SPAN_BYTES) {
+        side->hull = hull;
+    }
+    return check_memory(context, side, list, name, bytes, count);
 }
 
 /* `recent` remembers, by descriptor, where it was last found. */
@@ -113,6 +144,10 @@ static kvf_status take_starts(kvf_request *request, int which, const kvf_spans *
 {
     kvf_side *side = &request->sides[which];
     side->ids = kvf_request_new_list(request, sizeof *side->ids);
+    if (side->place != KVF_FILE && request->lengths == NULL) {
+        memcpy(side->ids, list->starts, request->count * sizeof *side->ids);
+        return KVF_OK;
+    }
     uint16_t recent[KVF_MAX_FILES] = {0};
     uint64_t cut = request->pairs[0].bytes;
     for (uint32_t i = 0, position = 0; i < request->given_count; i++) {

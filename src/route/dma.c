@@ -1,8 +1,12 @@
 /* A hop on the copy engines. */
 #include "route/route.h"
 
-/* Far below every vendor's cap, and few enough that the engine starts while the rest is walked. */
+/* Far below every vendor's cap. */
 #define BATCH_PIECES 128
+/* The driver starts a batch only when it has read all of it, so a long copy begins with short ones.
+ */
+#define MIN_RAMPED_BYTES (16 * KVF_MIB)
+#define RAMP_FACTOR 8
 
 typedef struct batch {
     kvf_feed *feed;
@@ -56,7 +60,8 @@ static kvf_status add_piece(void *state, const kvf_piece *piece)
         bytes = kvf_min(bytes_to_seam(self, KVF_DST, self->dst[index]),
                         bytes_to_seam(self, KVF_SRC, self->src[index]));
         self->bytes[index] = bytes = kvf_min(bytes, piece->bytes - done);
-        if (self->pieces.count == BATCH_PIECES) {
+        if (self->pieces.count == self->feed->batch_pieces) {
+            self->feed->batch_pieces = kvf_min(self->pieces.count * RAMP_FACTOR, BATCH_PIECES);
             KVF_TRY(flush(self));
         }
     }
@@ -65,6 +70,9 @@ static kvf_status add_piece(void *state, const kvf_piece *piece)
 
 kvf_status kvf_dma_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream)
 {
+    if (feed->batch_pieces == 0) {
+        feed->batch_pieces = hop->request->bytes >= MIN_RAMPED_BYTES ? 1 : BATCH_PIECES;
+    }
     batch self;
     self.feed = feed;
     self.stream = stream;

@@ -87,13 +87,14 @@ static offsets lay_out(kvf_feed *feed)
     return layout;
 }
 
-static void write_ids(void *list, uint32_t id_bytes, const int64_t *ids, uint32_t count)
+KVF_VECTORISED static void write_ids(void *restrict list, uint32_t id_bytes,
+                                     const int64_t *restrict ids, size_t count)
 {
     if (id_bytes == sizeof(int64_t)) {
         memcpy(list, ids, count * sizeof *ids);
         return;
     }
-    for (uint32_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         ((int32_t *)list)[i] = (int32_t)ids[i];
     }
 }

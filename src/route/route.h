@@ -21,6 +21,7 @@ typedef struct kvf_feed {
     uint64_t upload_bytes;
     uint64_t id_lists[KVF_SIDES];
 
+    size_t batch_pieces; /* in the next batch of DMA; 0: none has been sent */
     kvf_probe *probe;
 } kvf_feed;
 
