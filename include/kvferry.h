@@ -102,6 +102,14 @@ enum {
     KVF_CONTEXT_NO_HUGE_PAGES = 1u << 1 /* back host pools with small pages */
 };
 
+/* What comes first when a copy and a model share a device. Long host runs cost the model little in
+ * any case; this decides about small pieces, for which a kernel stays on the device. */
+typedef enum kvf_favor {
+    KVF_FAVOR_BALANCE = 0, /* as few thread blocks as fill the link of an idle device */
+    KVF_FAVOR_COPY = 1,    /* the speed of the link beside a model too, whatever that costs it */
+    KVF_FAVOR_MODEL = 2    /* copy engines down to runs of 32 KiB; below, two thread blocks */
+} kvf_favor;
+
 typedef struct kvf_context_desc {
     size_t size;
     kvf_accelerator accelerator;
@@ -114,6 +122,7 @@ typedef struct kvf_context_desc {
     kvf_log_fn log;
     void *log_user;
     kvf_log_level log_level; /* the most verbose level to deliver */
+    kvf_favor favor;
 } kvf_context_desc;
 
 /* `desc` may be NULL. No device is touched until a pool or a copy names it. */

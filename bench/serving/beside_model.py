@@ -31,6 +31,11 @@ GEMMS = {"decode": (32, 28672, 4096), "prefill": (4096, 14336, 4096)}
 LOOP_SECONDS = 0.06
 
 
+def copy_streams() -> dict[str, torch.cuda.Stream]:
+    """At the model's priority, a stream may land in the same hardware queue as the model's."""
+    return {direction: torch.cuda.Stream(priority=-1) for direction in ("load", "store")}
+
+
 class GemmLoop:
     """A graph, so that the model's speed does not depend on the thread that submits copies."""
 
@@ -66,7 +71,7 @@ class Memcpy:
     def __init__(self) -> None:
         self.host = torch.empty(2, REQUEST_BYTES, dtype=torch.uint8, pin_memory=True)
         self.device = torch.empty_like(self.host, device="cuda")
-        self.streams = {"load": torch.cuda.Stream(), "store": torch.cuda.Stream()}
+        self.streams = copy_streams()
 
     def start(self, direction: str) -> torch.cuda.Stream:
         with torch.cuda.stream(self.streams[direction]):
@@ -96,7 +101,7 @@ class Traffic:
         count = REQUEST_BYTES // self.cache.item_bytes
         self.kept, self.loaded = torch.randperm(self.cache.items)[: 2 * count].view(2, count)
         self.saved, self.written = torch.randperm(self.host.items)[: 2 * count].view(2, count)
-        self.streams = {"load": torch.cuda.Stream(), "store": torch.cuda.Stream()}
+        self.streams = copy_streams()
         self.context.copy(self.host, self.saved, self.cache, self.kept).wait()
 
     def start(self, direction: str) -> kvferry.Ticket:

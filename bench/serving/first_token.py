@@ -99,7 +99,7 @@ class ReturningPrompt:
         self.cache = context.pool(model.planes)
         self.tokens = torch.randint(VOCABULARY, (cached_tokens + NEW_TOKENS,), device="cuda")
         self.slots = torch.randperm(cached_tokens // PAGE_TOKENS)
-        self.loader = torch.cuda.Stream()
+        self.loader = torch.cuda.Stream(priority=-1)
         self.move_to_other_pages()
 
     def move_to_other_pages(self) -> None:

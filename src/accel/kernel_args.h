@@ -67,6 +67,12 @@ typedef struct kvf_kernel_args {
      * `blocks_done` is a uint32 in device memory that is 0 before and after. */
     uint64_t done, blocks_done;
 
+    /* If not 0, a uint32 in device memory, 0 before and after, from which warps draw their tiles.
+     * With fixed shares stores drift apart, and touch more host pages than the device can
+     * translate. */
+    uint64_t tiles_drawn;
+    uint32_t tiles;
+
     kvf_kernel_packing packing;
 } kvf_kernel_args;
 

@@ -83,6 +83,10 @@ static kvf_status read_settings(kvf_context_desc *settings, const kvf_context_de
     if ((settings->flags & ~(KVF_CONTEXT_NO_BATCH | KVF_CONTEXT_NO_HUGE_PAGES)) != 0) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.flags is %#x, with unknown bits", settings->flags);
     }
+    if ((unsigned)settings->favor > KVF_FAVOR_MODEL) {
+        return kvf_fail(KVF_ERROR_INVALID, "desc.favor is %d, which names none",
+                        (int)settings->favor);
+    }
     if (settings->cpu_threads > KVF_MAX_WORKERS) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.cpu_threads is %u; the limit is %d",
                         settings->cpu_threads, KVF_MAX_WORKERS);

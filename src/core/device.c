@@ -31,16 +31,12 @@ kvf_status kvf_device_resolve(kvf_context *context, int32_t wanted, int *ordinal
 static kvf_status acquire_resources(kvf_device *device)
 {
     kvf_accel *accel = device->accel;
-    size_t counter_bytes = KVF_MAX_IN_FLIGHT * sizeof(uint32_t);
+    size_t tally_bytes = KVF_MAX_IN_FLIGHT * sizeof(kvf_tallies);
     KVF_TRY(kvf_pinned_create(device, KVF_MAX_IN_FLIGHT * sizeof(kvf_record), &device->records));
-    KVF_TRY(accel->ops->allocate(accel, counter_bytes, &device->block_counters));
+    KVF_TRY(accel->ops->allocate(accel, tally_bytes, &device->tallies));
     KVF_TRY(accel->ops->stream_create(accel, &device->detour_stream));
     KVF_TRY(accel->ops->event_create(accel, &device->detour_event));
-    kvf_pieces zeros = {&device->block_counters,
-                        &device->records.range.start,
-                        &counter_bytes,
-                        1,
-                        KVF_DEVICE,
+    kvf_pieces zeros = {&device->tallies, &device->records.range.start, &tally_bytes, 1, KVF_DEVICE,
                         KVF_HOST};
     KVF_TRY(accel->ops->copy(accel, &zeros, 0, device->detour_stream));
     return accel->ops->stream_synchronize(accel, device->detour_stream);
@@ -60,8 +56,8 @@ static void release_resources(kvf_device *device)
     if (device->detour_stream != NULL) {
         accel->ops->stream_destroy(accel, device->detour_stream);
     }
-    if (device->block_counters != 0) {
-        accel->ops->release(accel, device->block_counters);
+    if (device->tallies != 0) {
+        accel->ops->release(accel, device->tallies);
     }
     kvf_pinned_unpin(device, &device->records);
     if (entered) {

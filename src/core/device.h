@@ -17,6 +17,11 @@ typedef struct __attribute__((aligned(64))) kvf_record {
     _Alignas(64) _Atomic uint32_t reached;
 } kvf_record;
 
+/* A copy's words in device memory, which its kernels leave at 0. */
+typedef struct kvf_tallies {
+    uint32_t blocks_done, tiles_drawn;
+} kvf_tallies;
+
 struct kvf_device {
     kvf_context *context;
     kvf_accel *accel;
@@ -27,8 +32,8 @@ struct kvf_device {
     char lost_message[KVF_MESSAGE_BYTES]; /* set before `lost` */
     _Atomic bool losing;
 
-    kvf_pinned records;      /* kvf_record by slot; mapped until the last ticket goes */
-    uint64_t block_counters; /* kvf_kernel_args.blocks_done by slot */
+    kvf_pinned records; /* kvf_record by slot; mapped until the last ticket goes */
+    uint64_t tallies;   /* kvf_tallies by slot */
 
     /* Stands in for the null stream, which the batch call refuses. */
     pthread_mutex_t detour_lock;

@@ -6,7 +6,7 @@
  * since a kernel may wait a millisecond for its turn beside a model. Host rings are many, since
  * a stream can stand still on one for as long as a drive likes. */
 #define DEVICE_LANES 2
-#define DEVICE_SLOTS 7
+#define DEVICE_SLOTS 4
 #define HOST_LANES 7
 #define HOST_SLOTS 8
 #define SLOT_ALIGNMENT (4 * KVF_KIB)

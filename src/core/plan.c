@@ -10,6 +10,8 @@
 #define LONG_RELAYED_PIECE_BYTES (128 * KVF_KIB)
 /* Below this, the ring's extra launch and events cost more than the copy engine gains. */
 #define MIN_STAGED_BYTES (16 * KVF_MIB)
+/* A copy engine still keeps two thirds of the link with these, and it leaves the model alone. */
+#define SPARING_PIECE_BYTES (32 * KVF_KIB)
 
 static bool has(const kvf_facts *facts, kvf_place place)
 {
@@ -89,6 +91,15 @@ static kvf_plan best_for_device(const kvf_facts *facts)
     if (staged && are_long(facts, facts->far_pieces, LONG_PIECE_BYTES) &&
         (facts->bytes >= MIN_STAGED_BYTES || !kernel)) {
         return (kvf_plan){KVF_ROUTE_STAGED, .reason = "long host runs, scattered on the device"};
+    }
+    if (facts->favor == KVF_FAVOR_MODEL && !within_device) {
+        if (dma && are_long(facts, facts->pieces, SPARING_PIECE_BYTES) &&
+            facts->pieces <= facts->far_pieces) {
+            return (kvf_plan){KVF_ROUTE_DMA, .reason = "copy engines spare the model"};
+        }
+        if (staged && are_long(facts, facts->far_pieces, SPARING_PIECE_BYTES)) {
+            return (kvf_plan){KVF_ROUTE_STAGED, .reason = "copy engines spare the model"};
+        }
     }
     if (!kernel && dma) {
         return (kvf_plan){KVF_ROUTE_DMA, .reason = "no kernel can serve this copy"};

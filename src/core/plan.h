@@ -8,6 +8,7 @@
 /* The far side is the slower: a file before the host before a device, and else the destination. */
 typedef struct kvf_facts {
     kvf_route forced;
+    kvf_favor favor;
     kvf_place dst, src;
     uint64_t bytes;
     /* Contiguous on both sides, on the far one, on the near one; 0 where the host cannot know. */

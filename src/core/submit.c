@@ -106,6 +106,7 @@ static void gather_facts(kvf_feed *feed)
     const kvf_side *near = &request->sides[!request->far];
     kvf_facts *facts = &feed->facts;
     *facts = (kvf_facts){.forced = job->options.route,
+                         .favor = job->context->settings.favor,
                          .dst = request->sides[KVF_DST].place,
                          .src = request->sides[KVF_SRC].place,
                          .bytes = request->bytes,

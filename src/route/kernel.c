@@ -7,16 +7,19 @@
 #define MAX_TILE_PIECES 32
 #define MIN_TILE_BYTES 512
 #define MAX_TILE_BYTES 8192
-/* Enough loads in flight to fill the link; narrow words need more. The model keeps the rest. */
-#define LINK_BLOCKS 8
-#define NARROW_LINK_BLOCKS 16
-/* Coding needs 16 to fill the link. More keep it full beside a model, which more stores would slow.
- */
-#define PACKING_LINK_BLOCKS 16
-#define UNPACKING_LINK_BLOCKS 24
-#define DEVICE_BLOCKS_PER_MULTIPROCESSOR 2
 /* How far ahead planes are searched for others of their shape. */
 #define WINDOW_PLANES 1024
+
+typedef struct link_blocks {
+    uint8_t wide, narrow, coding; /* for 16-byte words, for smaller ones, and for a packed pool */
+} link_blocks;
+
+/* By favor, then for a store and a load. A balanced count just fills the link. Stores past that
+ * queue up inside the GPU, where they hold up the model's own and can more than double its time. */
+static const link_blocks blocks_on_link[][KVF_SIDES] = {
+    [KVF_FAVOR_BALANCE] = {{4, 8, 16}, {8, 32, 24}},
+    [KVF_FAVOR_COPY] = {{8, 16, 32}, {16, 32, 32}},
+    [KVF_FAVOR_MODEL] = {{2, 4, 8}, {2, 4, 8}}};
 
 typedef struct group {
     kvf_view views[KVF_SIDES];
@@ -67,18 +70,24 @@ static kvf_kernel_side describe_side(const kvf_feed *feed, const kvf_hop *hop, c
     return described;
 }
 
+static bool crosses_link(const kvf_feed *feed, const kvf_hop *hop)
+{
+    return kvf_feed_place(feed, hop, hop->request->far) == KVF_HOST;
+}
+
 static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t grain)
 {
     const kvf_job *job = feed->job;
     uint32_t cap =
         job->options.max_blocks != 0 ? job->options.max_blocks : job->context->settings.max_blocks;
-    bool crosses_link = kvf_feed_place(feed, hop, hop->request->far) == KVF_HOST;
-    uint64_t coding = hop->request->far == KVF_DST ? PACKING_LINK_BLOCKS : UNPACKING_LINK_BLOCKS;
-    uint64_t blocks = !crosses_link ? (uint64_t)feed->device->info.multiprocessors *
-                                          DEVICE_BLOCKS_PER_MULTIPROCESSOR
-                      : hop->request->code != 0 ? coding
-                      : grain % 16 == 0         ? LINK_BLOCKS
-                                                : NARROW_LINK_BLOCKS;
+    bool codes = hop->request->code != 0;
+    link_blocks link = blocks_on_link[job->context->settings.favor][hop->request->far];
+    /* A multiprocessor holds one block that copies, or two that code. */
+    uint64_t blocks = !crosses_link(feed, hop)
+                          ? (uint64_t)feed->device->info.multiprocessors << codes
+                      : codes           ? link.coding
+                      : grain % 16 == 0 ? link.wide
+                                        : link.narrow;
     return cap != 0 ? kvf_min(blocks, cap) : blocks;
 }
 
@@ -143,6 +152,25 @@ static bool add_tails(const kvf_feed *feed, const kvf_hop *hop, uint32_t first, 
            start == packing->tails + args->planes * packing->plane_stride;
 }
 
+static uint64_t tallies_of(const kvf_feed *feed)
+{
+    return feed->device->tallies + feed->job->slot * sizeof(kvf_tallies);
+}
+
+/* Launches that cross the link run one after the other, so they can share a tally. */
+static void deal_tiles(const kvf_feed *feed, const kvf_hop *hop, kvf_kernel_args *args,
+                       uint32_t blocks)
+{
+    if (hop->request->code != 0 || hop->request->far != KVF_DST || !crosses_link(feed, hop)) {
+        return;
+    }
+    uint64_t tiles = kvf_divide_up(args->pieces, args->tile_pieces);
+    if (tiles > (uint64_t)blocks * WARPS_PER_BLOCK && tiles <= INT32_MAX) {
+        args->tiles = (uint32_t)tiles;
+        args->tiles_drawn = tallies_of(feed) + offsetof(kvf_tallies, tiles_drawn);
+    }
+}
+
 static void add_duties(const kvf_feed *feed, kvf_kernel_args *args, uint32_t duties)
 {
     const kvf_job *job = feed->job;
@@ -155,7 +183,7 @@ static void add_duties(const kvf_feed *feed, kvf_kernel_args *args, uint32_t dut
     }
     if ((duties & KVF_ANNOUNCE_END) != 0) {
         args->done = (uintptr_t)&job->record->done + alias;
-        args->blocks_done = feed->device->block_counters + job->slot * sizeof(uint32_t);
+        args->blocks_done = tallies_of(feed) + offsetof(kvf_tallies, blocks_done);
     }
 }
 
@@ -207,6 +235,7 @@ kvf_status kvf_kernel_enqueue(const kvf_feed *feed, const kvf_hop *hop, void *st
             uint32_t blocks = hop->request->code != 0
                                   ? cut_into_blocks(&launch.args, hop, pair, most)
                                   : cut_into_pieces(&launch.args, most);
+            deal_tiles(feed, hop, &launch.args, blocks);
             add_duties(feed, &launch.args, left == 0 ? duties : 0);
             KVF_TRY(device->accel->ops->launch(device->accel, device->ordinal, &launch, blocks,
                                                stream));

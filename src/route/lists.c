@@ -5,8 +5,9 @@
 
 #include "route/route.h"
 
-/* Up to here a kernel reads the lists across the link; beyond, an upload first is quicker. */
+/* A kernel reads the lists across the link if the copy is short, or if they stay in its cache. */
 #define MAX_BYTES_WITHOUT_UPLOAD (2 * KVF_MIB)
+#define MAX_CACHED_LIST_BYTES (2 * KVF_KIB)
 #define LIST_ALIGNMENT 64
 
 typedef struct offsets {
@@ -103,7 +104,10 @@ static void fill_for_kernels(kvf_feed *feed, const offsets *layout)
 {
     kvf_job *job = feed->job;
     const kvf_request *request = &job->request;
-    feed->upload_bytes = request->bytes > MAX_BYTES_WITHOUT_UPLOAD ? layout->upload_end : 0;
+    feed->upload_bytes =
+        request->bytes > MAX_BYTES_WITHOUT_UPLOAD && layout->upload_end > MAX_CACHED_LIST_BYTES
+            ? layout->upload_end
+            : 0;
     uint64_t seen_at = feed->upload_bytes != 0 ? job->lease.device : job->lease.mapped;
     char *host = kvf_pointer(job->lease.host);
     for (int i = 0; i < KVF_SIDES; i++) {

@@ -107,10 +107,15 @@ __device__ __forceinline__ void move_tile(const kvf_kernel_args &args,
 __device__ __forceinline__ void copy(const kvf_kernel_args &args, const kvf_kernel_bases *bases)
 {
     const uint32_t lane = threadIdx.x % warp_lanes;
-    const uint64_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / warp_lanes;
-    const uint64_t stride = uint64_t(gridDim.x * blockDim.x / warp_lanes) * args.tile_pieces;
-    for (uint64_t piece = warp * args.tile_pieces; piece < args.pieces; piece += stride) {
-        move_tile(args, bases, piece, lane);
+    const uint32_t warps = gridDim.x * blockDim.x / warp_lanes;
+    uint64_t tile = (blockIdx.x * blockDim.x + threadIdx.x) / warp_lanes;
+    while (tile * args.tile_pieces < args.pieces) {
+        uint32_t drawn = 0;
+        if (args.tiles_drawn != 0 && lane == 0) {
+            drawn = atomicInc(reinterpret_cast<uint32_t *>(args.tiles_drawn), args.tiles - 1);
+        }
+        move_tile(args, bases, tile * args.tile_pieces, lane);
+        tile = warps + (args.tiles_drawn != 0 ? __shfl_sync(all_lanes, drawn, 0) : tile);
     }
     audit_ids(args, lane);
     if (args.done != 0) {
