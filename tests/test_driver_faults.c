@@ -124,6 +124,18 @@ TEST(every_kernel_obeys_the_block_cap)
     }
 }
 
+TEST(what_a_context_favors_decides_how_much_of_the_device_a_store_takes)
+{
+    static const kvf_favor favors[] = {KVF_FAVOR_MODEL, KVF_FAVOR_BALANCE, KVF_FAVOR_COPY};
+    need_kernels();
+    for (size_t i = 0; i < COUNT_OF(favors); i++) {
+        use_context((kvf_context_desc){.favor = favors[i]});
+        request copy = copy_along(&(way){PINNED, ON_DEVICE, KVF_ROUTE_KERNEL}, 1000, 512);
+        assert_copy(&copy);
+        assert_int_equal(fake.get("largest_grid"), 2u << i);
+    }
+}
+
 TEST(the_no_kernel_mode_holds_on_every_way)
 {
     EACH_WAY(path)
@@ -375,6 +387,7 @@ int main(void)
         CASE(a_batch_call_that_is_not_supported_falls_back_to_single_copies),
         CASE(kernels_that_do_not_load_leave_the_other_routes),
         CASE(every_kernel_obeys_the_block_cap),
+        CASE(what_a_context_favors_decides_how_much_of_the_device_a_store_takes),
         CASE(the_no_kernel_mode_holds_on_every_way),
         CASE(no_worker_wastes_memory_on_gpu_0),
         CASE(a_stream_of_another_device_is_refused),

@@ -48,6 +48,23 @@ TEST(small_loads_stay_off_the_size_cliff_of_the_batch_call)
     }
 }
 
+TEST(favoring_the_model_keeps_shorter_runs_on_the_copy_engines)
+{
+    static const struct {
+        uint64_t far_run, near_run;
+        kvf_route sparing;
+    } cases[] = {{32 * KIB, 32 * KIB, KVF_ROUTE_DMA},
+                 {128 * KIB, 2 * KIB, KVF_ROUTE_STAGED},
+                 {128 * KIB, 32 * KIB, KVF_ROUTE_STAGED},
+                 {16 * KIB, 16 * KIB, KVF_ROUTE_KERNEL}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        kvf_facts facts = facts_for(KVF_HOST, KVF_DEVICE, cases[i].far_run, cases[i].near_run);
+        assert_route(facts, KVF_ROUTE_KERNEL);
+        facts.favor = KVF_FAVOR_MODEL;
+        assert_route(facts, cases[i].sparing);
+    }
+}
+
 TEST(the_places_decide_elsewhere)
 {
     assert_route(facts_for(KVF_DEVICE, KVF_DEVICE, 32 * KIB, 32 * KIB), KVF_ROUTE_KERNEL);
@@ -147,6 +164,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(the_size_of_the_runs_decides_across_the_link),
         CASE(small_loads_stay_off_the_size_cliff_of_the_batch_call),
+        CASE(favoring_the_model_keeps_shorter_runs_on_the_copy_engines),
         CASE(the_places_decide_elsewhere),
         CASE(what_is_missing_moves_a_copy_to_the_next_best_route),
         CASE(a_copy_is_planned_whenever_a_route_takes_it_and_a_forced_route_is_obeyed),

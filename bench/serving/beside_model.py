@@ -7,10 +7,10 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal, get_args
 
 import torch
 from setting import (
@@ -29,6 +29,8 @@ import kvferry
 REQUEST_BYTES = 256 << 20
 GEMMS = {"decode": (32, 28672, 4096), "prefill": (4096, 14336, 4096)}
 LOOP_SECONDS = 0.06
+
+Favor = Literal["balance", "copy", "model"]
 
 
 def copy_streams() -> dict[str, torch.cuda.Stream]:
@@ -89,12 +91,11 @@ class Memcpy:
 class Traffic:
     """Stores go from `kept` to `written`; loads from `saved`, which holds the same, to `loaded`."""
 
-    name: str
     context: kvferry.Context
     planes: list[torch.Tensor]
+    name: str
     cache: kvferry.Pool
     host: kvferry.Pool
-    options: dict[str, Any] = field(default_factory=dict)
     route: str = ""
 
     def __post_init__(self) -> None:
@@ -105,7 +106,7 @@ class Traffic:
         self.context.copy(self.host, self.saved, self.cache, self.kept).wait()
 
     def start(self, direction: str) -> kvferry.Ticket:
-        copy = partial(self.context.copy, stream=self.streams[direction], **self.options)
+        copy = partial(self.context.copy, stream=self.streams[direction])
         if direction == "load":
             return copy(self.cache, self.loaded, self.host, self.saved)
         return copy(self.host, self.written, self.cache, self.kept)
@@ -132,26 +133,23 @@ class Traffic:
             raise SystemExit(f"{self.name}: a {direction} delivered wrong bytes")
 
 
-def make_traffic(context: kvferry.Context, arguments: argparse.Namespace) -> Iterator[Traffic]:
-    pages = arguments.pool_gib * (1 << 30) // PAGE_BYTES
-    planes = make_planes(pages, arguments.sample)
-    by_page, by_token = context.pool(planes), context.pool(planes, paged=True)
-    layer_first = torch.empty(len(planes), *planes[0].shape, dtype=planes[0].dtype)
-    pairs = {
-        "item-major, 2 MiB runs": (by_page, context.host_pool(by_page, pages)),
-        "item-major, 128 KiB runs": (by_token, context.host_pool(by_token, pages * PAGE_TOKENS)),
-        "layer-first, 32 KiB runs": (by_page, context.pool(list(layer_first), pin=True)),
-        "layer-first, 2 KiB runs": (by_token, context.pool(list(layer_first), paged=True)),
-    }
-    if arguments.sample is not None:
-        pairs["packed, 2 MiB items"] = (by_page, context.host_pool(by_page, pages, packed="bf16"))
-    for name, (cache, host) in pairs.items():
-        for variant in arguments.variants:
-            options = dict(pair.split("=") for pair in variant.split(",") if pair != "default")
-            options = {key: int(text) if text.isdigit() else text for key, text in options.items()}
-            if "2 KiB runs" in name.split(", ") and options.get("route") in ("dma", "staged"):
-                continue  # a call for each piece takes a tenth of a second
-            yield Traffic(f"{name}, {variant}", context, planes, cache, host, options)
+def make_traffic(favor: Favor, planes: list[torch.Tensor], packs: bool) -> Iterator[Traffic]:
+    pages = len(planes[0])
+    layer_first = list(torch.empty(len(planes), *planes[0].shape, dtype=planes[0].dtype))
+    with kvferry.Context(favor=favor) as context:
+        traffic = partial(Traffic, context, planes)
+        by_page, by_token = context.pool(planes), context.pool(planes, paged=True)
+        # The favor does not change the route of long runs.
+        if favor == "balance":
+            yield traffic("item-major, 2 MiB", by_page, context.host_pool(by_page, pages))
+        if favor == "balance" and packs:
+            yield traffic(
+                "packed, 2 MiB", by_page, context.host_pool(by_page, pages, packed="bf16")
+            )
+        tokens = pages * PAGE_TOKENS
+        yield traffic("item-major, 128 KiB", by_token, context.host_pool(by_token, tokens))
+        yield traffic("layer-first, 32 KiB", by_page, context.pool(layer_first, pin=True))
+        yield traffic("layer-first, 2 KiB", by_token, context.pool(layer_first, paged=True))
 
 
 def beside_gemms(
@@ -178,50 +176,44 @@ def both_ways(traffic: Traffic, memcpy: Memcpy, rounds: int) -> Row:
     traffic.verify("load")
     traffic.verify("store")
     return {
-        "both ways": traffic.name,
         "GB/s": 2 * REQUEST_BYTES / seconds["copy"] / 1e9,
         "of two memcpys": seconds["link"] / seconds["copy"],
     }
 
 
-def measure(context: kvferry.Context, arguments: argparse.Namespace) -> list[Row]:
+def measure(arguments: argparse.Namespace) -> list[Row]:
     loops = {name: GemmLoop(*shape) for name, shape in GEMMS.items()}
+    planes = make_planes(arguments.pool_gib * (1 << 30) // PAGE_BYTES, arguments.sample)
     memcpy = Memcpy()
     links = {direction: partial(memcpy.run, direction) for direction in ("load", "store")}
     beside = partial(beside_gemms, loops=loops, rounds=arguments.rounds)
     rows: list[Row] = [
-        {"copy": "one memcpy", "way": direction, "route": "", **beside(link, link)}
-        for direction, link in links.items()
+        {"host runs": "one memcpy", "favor": "", "way": way, "route": "", **beside(link, link)}
+        for way, link in links.items()
     ]
-    duplex = []
-    for traffic in make_traffic(context, arguments):
-        try:
-            for direction, link in links.items():
+    duplex: list[Row] = []
+    for favor in arguments.favors:
+        for traffic in make_traffic(favor, planes, packs=arguments.sample is not None):
+            case: Row = {"host runs": traffic.name, "favor": favor}
+            for way, link in links.items():
                 traffic.poison()
-                figures = beside(partial(traffic.run, direction), link)
-                traffic.verify(direction)
-                rows.append(
-                    {"copy": traffic.name, "way": direction, "route": traffic.route, **figures}
-                )
-            duplex.append(both_ways(traffic, memcpy, arguments.rounds))
-        except kvferry.UnavailableError as error:
-            duplex.append({"not run": traffic.name, "why": str(error)})
+                figures = beside(partial(traffic.run, way), link)
+                traffic.verify(way)
+                rows.append({**case, "way": way, "route": traffic.route, **figures})
+            duplex.append(case | both_ways(traffic, memcpy, arguments.rounds))
     return rows + duplex
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sample", type=Path, help="real KV from entropy.py, for a packed pool")
-    parser.add_argument("--pool-gib", type=int, default=4, help="the size of each pool")
+    parser.add_argument("--pool-gib", type=int, default=2, help="the size of each pool")
     parser.add_argument("--rounds", type=int, default=3, help="the median counts")
-    parser.add_argument(
-        "--variants", nargs="+", default=["default"], help="keywords of copy, as route=dma"
-    )
+    parser.add_argument("--favors", nargs="+", choices=get_args(Favor), default=get_args(Favor))
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     torch.manual_seed(1)
-    with kvferry.Context() as context:
-        print_rows(measure(context, arguments), arguments.json)
+    print_rows(measure(arguments), arguments.json)
 
 
 if __name__ == "__main__":

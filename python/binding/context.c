@@ -54,9 +54,9 @@ static PyObject *context_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
 static PyObject *context_open(Context *context, PyObject *args)
 {
     kvf_context_desc desc = {.size = sizeof desc, .log = log_record};
-    if (!PyArg_ParseTuple(args, "iIIIKKKi", &desc.accelerator, &desc.flags, &desc.cpu_threads,
+    if (!PyArg_ParseTuple(args, "iIIIKKKii", &desc.accelerator, &desc.flags, &desc.cpu_threads,
                           &desc.max_blocks, &desc.device_staging_bytes, &desc.host_staging_bytes,
-                          &desc.pin_chunk_bytes, &desc.log_level)) {
+                          &desc.pin_chunk_bytes, &desc.log_level, &desc.favor)) {
         return NULL;
     }
     if (context->handle || context->drained) {

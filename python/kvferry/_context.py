@@ -35,6 +35,7 @@ Like: TypeAlias = Pool | Sequence[int]
 _Context = TypeVar("_Context", bound="Context")
 
 # As in kvferry.h.
+_FAVORS = ("balance", "copy", "model")
 _ACCELERATORS = ("auto", "none", "cuda")
 _NO_BATCH, _NO_HUGE_PAGES = 1, 2
 _LOG_WARNING, _LOG_DEBUG = 1, 2
@@ -94,6 +95,7 @@ class Context(_native.Context):
         self,
         *,
         accelerator: Literal["auto", "none", "cuda"] = "auto",
+        favor: Literal["balance", "copy", "model"] = "balance",
         cpu_threads: int = 0,
         max_blocks: int = 0,
         device_staging_bytes: int = 0,
@@ -111,6 +113,7 @@ class Context(_native.Context):
             unsigned("host_staging_bytes", host_staging_bytes),
             unsigned("pin_chunk_bytes", pin_chunk_bytes),
             _LOG_DEBUG if logger.isEnabledFor(logging.DEBUG) else _LOG_WARNING,
+            choice("favor", favor, _FAVORS),
         )
         _contexts.add(self)
 

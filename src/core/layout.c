@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "core/error.h"
 #include "core/sort.h"
@@ -13,11 +12,6 @@
 typedef struct axis {
     uint64_t count, stride;
 } axis;
-
-bool kvf_shape_equal(const kvf_shape *a, const kvf_shape *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
-}
 
 uint64_t kvf_grain_bytes(const kvf_shape *a, const kvf_shape *b, uint64_t item_bytes)
 {

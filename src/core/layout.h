@@ -2,6 +2,8 @@
 #ifndef KVF_CORE_LAYOUT_H
 #define KVF_CORE_LAYOUT_H
 
+#include <string.h>
+
 #include "core/address.h"
 #include "core/util.h"
 #include "kvferry.h"
@@ -32,7 +34,10 @@ void kvf_layout_free(kvf_layout *layout);
 kvf_status kvf_layout_item_major(kvf_plane *planes, uint32_t plane_count, uint64_t items,
                                  uint64_t *item_bytes);
 
-bool kvf_shape_equal(const kvf_shape *a, const kvf_shape *b);
+static inline bool kvf_shape_equal(const kvf_shape *a, const kvf_shape *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
 
 /* The longest piece of an item that is contiguous under both shapes. */
 uint64_t kvf_grain_bytes(const kvf_shape *a, const kvf_shape *b, uint64_t item_bytes);

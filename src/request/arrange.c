@@ -52,15 +52,15 @@ static bool joins_bundle(const kvf_pair *first, const kvf_pair *pair, int far)
 static bool is_gapless(const kvf_pair *pairs, uint32_t count, int side)
 {
     const kvf_view *start = &pairs[0].views[side];
-    for (uint32_t i = 0; i < count; i++) {
+    for (uint32_t i = 1; i < count; i++) {
         const kvf_view *view = &pairs[i].views[side];
-        if (view->shape.segment_bytes != 0 || view->entry != start->entry ||
+        if (view->entry != start->entry ||
             view->base != start->base + (pairs[i].before - pairs[0].before) ||
             !kvf_shape_equal(&view->shape, &start->shape)) {
             return false;
         }
     }
-    return true;
+    return start->shape.segment_bytes == 0;
 }
 
 static void find_bundles(kvf_request *request)

@@ -7,13 +7,10 @@ typedef struct walker {
     kvf_piece held; /* grows for as long as the next piece continues it */
 } walker;
 
-kvf_view kvf_hop_view(const kvf_hop *hop, int side, uint32_t pair)
+kvf_view kvf_hop_ring_view(const kvf_hop *hop, uint32_t pair)
 {
     const kvf_request *request = hop->request;
     const kvf_pair *pairs = request->pairs;
-    if (side != hop->ring_side) {
-        return pairs[pair].views[side];
-    }
     const kvf_chunk *frame = &hop->frame;
     uint32_t first = (uint32_t)kvf_max(pairs[pair].bundle_first, frame->first_pair);
     uint64_t earlier_bundles = pairs[first].before - pairs[frame->first_pair].before;
@@ -159,21 +156,39 @@ static uint64_t estimate_gapless(const kvf_hop *hop, uint32_t first, uint32_t en
     return pieces;
 }
 
+static uint64_t estimate_bundle(const kvf_hop *hop, uint32_t first)
+{
+    const kvf_request *request = hop->request;
+    uint32_t end = request->pairs[first].bundle_end;
+    if (is_gapless(&request->pairs[first], hop->ring_side)) {
+        return estimate_gapless(hop, first, end);
+    }
+    uint64_t grains = 0;
+    for (const kvf_pair *pair = &request->pairs[first]; pair < &request->pairs[end]; pair++) {
+        uint64_t grain =
+            kvf_gcd(hop->ring_side != KVF_DST ? pair->views[KVF_DST].shape.segment_bytes : 0,
+                    hop->ring_side != KVF_SRC ? pair->views[KVF_SRC].shape.segment_bytes : 0);
+        grains += grain != 0 ? pair->bytes / grain : 1;
+    }
+    return grains * request->count;
+}
+
+static bool repeats_previous(const kvf_pair *pair)
+{
+    const kvf_pair *previous = pair - 1;
+    return pair->bundle_end - previous->bundle_first == 2 && pair->bytes == previous->bytes &&
+           kvf_shape_equal(&pair->views[KVF_DST].shape, &previous->views[KVF_DST].shape) &&
+           kvf_shape_equal(&pair->views[KVF_SRC].shape, &previous->views[KVF_SRC].shape);
+}
+
 uint64_t kvf_estimate_pieces(const kvf_request *request, int ring_side)
 {
     kvf_hop hop = kvf_hop_of(request, kvf_chunk_whole(request), ring_side, 0);
     uint64_t pieces = 0;
-    for (uint32_t i = 0; i < request->pair_count;) {
-        const kvf_pair *pair = &request->pairs[i];
-        if (is_gapless(pair, ring_side)) {
-            pieces += estimate_gapless(&hop, i, pair->bundle_end);
-            i = pair->bundle_end;
-        } else {
-            kvf_view dst = kvf_hop_view(&hop, KVF_DST, i);
-            kvf_view src = kvf_hop_view(&hop, KVF_SRC, i++);
-            pieces +=
-                pair->bytes / kvf_grain_bytes(&dst.shape, &src.shape, pair->bytes) * request->count;
-        }
+    uint64_t latest = 0;
+    for (uint32_t i = 0; i < request->pair_count; i = request->pairs[i].bundle_end) {
+        latest = i > 0 && repeats_previous(&request->pairs[i]) ? latest : estimate_bundle(&hop, i);
+        pieces += latest;
     }
     return pieces;
 }

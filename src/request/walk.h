@@ -32,7 +32,13 @@ static inline kvf_hop kvf_hop_at(const kvf_hop *hop, uint32_t position)
 }
 
 /* In a buffer's view, items count from the frame's first position. */
-kvf_view kvf_hop_view(const kvf_hop *hop, int side, uint32_t pair);
+kvf_view kvf_hop_ring_view(const kvf_hop *hop, uint32_t pair);
+
+static inline kvf_view kvf_hop_view(const kvf_hop *hop, int side, uint32_t pair)
+{
+    return side == hop->ring_side ? kvf_hop_ring_view(hop, pair)
+                                  : hop->request->pairs[pair].views[side];
+}
 
 typedef struct kvf_piece {
     uint64_t at[KVF_SIDES];

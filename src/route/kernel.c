@@ -26,7 +26,7 @@ typedef struct group {
     uint64_t bytes;
 } group;
 
-static group group_of(const kvf_feed *feed, const kvf_hop *hop, uint32_t pair)
+static inline group group_of(const kvf_feed *feed, const kvf_hop *hop, uint32_t pair)
 {
     group found = {.bytes = hop->request->pairs[pair].bytes};
     for (int side = 0; side < KVF_SIDES; side++) {

@@ -82,6 +82,7 @@ def test_a_pool_over_a_view_of_another(ctx):
         (lambda ctx: ctx.file_pool("a\0b", [8], 1), "name of a file"),
         (lambda ctx: ctx.copy(noise(2, 2), [0], None, [0]), "dst must be a kvferry.Pool"),
         (lambda ctx: kvferry.Context(accelerator="gpu"), "accelerator must be"),
+        (lambda ctx: kvferry.Context(favor="both"), "favor must be"),
         (lambda ctx: kvferry.Context(cpu_threads=1 << 32), "cpu_threads must be"),
     ],
 )
