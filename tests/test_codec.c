@@ -56,7 +56,7 @@ TEST(the_documented_example)
     }
     pack(block);
     const uint8_t
-        expected[128] = {0x09, 0x93, 0xc0, 0x2e,        3,           0,           0,    1,
+        expected[128] = {0xe3, 0xb7, 0x75, 0x04,        3,           0,           0,    1,
                          0x7f, 0x7e, 0x80, [24] = 0x04, [29] = 0x81, [96] = 0xfd, 0xff, 0xff,
                          0xff, 0xff, 0xff, 0xff,        0xff,        0x01};
     assert_int_equal(block->head_bytes, sizeof expected);
@@ -145,6 +145,22 @@ TEST(flipped_bits_and_swapped_bytes_never_give_wrong_values)
     require(refused > tried * 0.9, "only %u of %u flips were refused", refused, tried);
 }
 
+/* Among zeros, a linear check cannot tell signs in words 0 and 3 from signs in words 1 and 2. */
+TEST(signs_that_change_places_change_the_check)
+{
+    packed_block *block = new_block(KVF_CODE_BF16, 64);
+    uint32_t checks[256];
+    for (uint32_t signs = 0; signs < COUNT_OF(checks); signs++) {
+        for (uint32_t word = 0; word < 8; word++) {
+            set_value(block, 2 * word + 1, (signs >> word & 1) << 15);
+        }
+        checks[signs] = pack(block).check;
+        for (uint32_t earlier = 0; earlier < signs; earlier++) {
+            assert_int_not_equal(checks[earlier], checks[signs]);
+        }
+    }
+}
+
 TEST(the_fuzzer_on_seeded_inputs)
 {
     for (uint64_t round = 0; round < 5 * rig.rounds; round++) {
@@ -166,6 +182,7 @@ int main(void)
         CASE(one_escape_too_many_makes_a_block_raw),
         CASE(a_slot_of_zeros_holds_zeros),
         CASE(flipped_bits_and_swapped_bytes_never_give_wrong_values),
+        CASE(signs_that_change_places_change_the_check),
         CASE(the_fuzzer_on_seeded_inputs),
     };
     return run_suite("codec", NO_DRIVER, tests, COUNT_OF(tests));

@@ -37,17 +37,26 @@ AVX2 __m256i load_bits(const uint8_t *from, int bit)
     return _mm256_cmpeq_epi8(bits, own_bit) & _mm256_set1_epi8((char)(1 << bit));
 }
 
+/* kvf_fold on the even words. */
+AVX2 __m256i fold(__m256i a, __m256i b)
+{
+    __m256i products = _mm256_mul_epu32(a, b);
+    return products ^ _mm256_srli_epi64(products, 32);
+}
+
 AVX2 uint32_t checksum(const uint8_t *raw, uint32_t bytes)
 {
-    __m256i weights = _mm256_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15);
+    const __m256i factor = _mm256_set1_epi32((int)KVF_CHECK_FACTOR);
+    __m256i weights = _mm256_mullo_epi32(_mm256_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15), factor);
     __m256i sums = _mm256_setzero_si256();
     for (uint32_t at = 0; at < bytes; at += 32) {
-        __m256i words =
-            _mm256_mullo_epi32(load(raw + at), _mm256_set1_epi32((int)KVF_CHECK_FACTOR));
-        words ^= _mm256_srli_epi32(words, 16);
-        sums = _mm256_add_epi32(sums, _mm256_mullo_epi32(words, weights));
-        weights = _mm256_add_epi32(weights, _mm256_set1_epi32(16));
+        __m256i words = load(raw + at);
+        __m256i odd = fold(_mm256_srli_epi64(words, 32), _mm256_srli_epi64(weights, 32));
+        sums = _mm256_add_epi32(sums, fold(fold(words, weights), factor));
+        sums = _mm256_add_epi32(sums, fold(odd, factor));
+        weights = _mm256_add_epi32(weights, _mm256_slli_epi32(factor, 4));
     }
+    sums = _mm256_slli_epi64(sums, 32); /* the odd words are waste */
     sums = _mm256_hadd_epi32(sums, _mm256_permute2x128_si256(sums, sums, 1));
     sums = _mm256_hadd_epi32(sums, sums);
     return (uint32_t)_mm256_extract_epi32(_mm256_hadd_epi32(sums, sums), 0);

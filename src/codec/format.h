@@ -38,12 +38,17 @@ typedef struct kvf_block_header {
 
 #define KVF_CHECK_FACTOR 0x9e3779b1u
 
-/* What a word adds to a block's check. Damaged codes shift exponents by small amounts, which would
- * often cancel in a linear sum. */
+KVF_SHARED uint32_t kvf_fold(uint32_t a, uint32_t b)
+{
+    uint64_t product = (uint64_t)a * b;
+    return (uint32_t)product ^ (uint32_t)(product >> 32);
+}
+
+/* What a word adds to a block's check. Damage tends to move signs or exponents between neighbours,
+ * which would cancel in a sum that is even nearly linear. */
 KVF_SHARED uint32_t kvf_check_term(uint32_t word, uint32_t index)
 {
-    word *= KVF_CHECK_FACTOR;
-    return (word ^ word >> 16) * (2 * index + 1);
+    return kvf_fold(kvf_fold(word, (2 * index + 1) * KVF_CHECK_FACTOR), KVF_CHECK_FACTOR);
 }
 
 KVF_SHARED uint32_t kvf_value_bytes(uint32_t code)
