@@ -22,6 +22,7 @@ MODELS = [
 ]
 BLOCK_VALUES = 4096
 SAMPLE_TOKENS = 512
+PAGE_VALUES = 16384
 RANKS = torch.arange(256)
 # Bits for the exponent of each rank. What a code leaves out costs an index and the exponent too.
 CODES = {
@@ -66,6 +67,12 @@ def compute_kv(name: str, text: str, tokens: int) -> torch.Tensor:
     past = model(torch.tensor([ids]), logits_to_keep=1).past_key_values
     states = [state[0] for layer in past.layers for state in (layer.keys, layer.values)]
     return torch.stack([state.transpose(0, 1).flatten(1) for state in states])
+
+
+def write_sample(kv: torch.Tensor, form: Format, path: Path) -> None:
+    """In the order of a pool: a page of every plane in turn, and then the next pages."""
+    pages = kv[:, :SAMPLE_TOKENS].flatten(1).unfold(1, PAGE_VALUES, PAGE_VALUES).transpose(0, 1)
+    pages.to(form.dtype).contiguous().view(torch.uint8).numpy().tofile(path)
 
 
 def count(rows: torch.Tensor) -> torch.Tensor:
@@ -128,8 +135,7 @@ def main(arguments: list[str]) -> None:
         with torch.inference_mode():
             kv = compute_kv(model, text, options.tokens)
         if options.sample and index == 0:
-            sample = kv[:, :SAMPLE_TOKENS].to(FORMATS[options.sample_type].dtype).contiguous()
-            sample.view(torch.uint8).numpy().tofile(options.sample)
+            write_sample(kv, FORMATS[options.sample_type], options.sample)
         name, exponents = Path(model).name, FORMATS["bf16"].exponents(kv)
         entropies += [[name, "KV"[i], *describe_entropy(exponents[i::2])] for i in range(2)]
         bits = (coded_bits(exponents, code).float().mean() / BLOCK_VALUES for code in CODES)

@@ -407,6 +407,30 @@ TEST(whole_items_of_a_usual_shape_need_no_fallback)
     assert_int_equal(counter("fallback_unaligned"), 0);
 }
 
+TEST(near_tails_share_an_operation)
+{
+    model_pool *cache = pool_new(PAGEABLE, 1, 16, 8 * KIB);
+    packed_pool *pool = new_packed(cache, KVF_FILE);
+    fill_values(cache, KVF_PACKING_BF16, SAMPLE_NARROW);
+    uint64_t operations[4];
+    static const uint32_t random_planes[] = {0, 4, 15};
+    for (size_t i = 0; i < COUNT_OF(operations); i++) {
+        buffer *values = cache->buffers[0];
+        if (i > 0) {
+            uint64_t at = cache->planes[random_planes[i - 1]].base;
+            fill_sample(values->model + at, 8 * KIB, KVF_PACKING_BF16, SAMPLE_RANDOM, rig.seed);
+            buffer_store(values, at, 8 * KIB);
+        }
+        uint64_t before = counter("file_operations");
+        run(between(&pool->model, cache));
+        operations[i] = counter("file_operations") - before;
+        assert_slots(pool);
+    }
+    assert_int_equal(operations[1], operations[0] + 1);
+    assert_int_equal(operations[2], operations[0] + 1);
+    assert_int_equal(operations[3], operations[0] + 2);
+}
+
 TEST(a_missing_tail_is_an_io_error)
 {
     model_pool *cache = pool_new(ON_DEVICE, 2, 1, 32 * KIB);
@@ -500,6 +524,7 @@ int main(void)
         CASE(a_growing_pool_works_at_once),
         CASE(only_heads_are_read_where_no_tail_is_in_use),
         CASE(whole_items_of_a_usual_shape_need_no_fallback),
+        CASE(near_tails_share_an_operation),
         CASE(a_missing_tail_is_an_io_error),
         CASE(a_file_reopens_only_as_what_it_is),
         CASE(random_chains_through_small_rings),

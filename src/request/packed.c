@@ -6,7 +6,7 @@
 #include "codec/block.h"
 
 /* Moving this many unused tails costs less than one more file operation. */
-#define MAX_BRIDGED_TAILS 4
+#define MAX_BRIDGED_TAILS 8
 
 static const kvf_packed_plane *packed_plane(const kvf_request *request, int which, uint32_t pair)
 {
@@ -108,39 +108,54 @@ typedef struct tail_walker {
     int heads_side;
     kvf_sink sink;
     void *state;
+    /* The unused tails since the latest one in use, while there are few enough to bridge. */
+    uint32_t position, gap_count;
+    bool bridging;
+    kvf_piece gap[MAX_BRIDGED_TAILS];
 } tail_walker;
+
+/* Whole tails merge into one operation, but a buffer holds another request's bytes. */
+static kvf_status give_tail(const tail_walker *walk, const kvf_piece *tail, uint32_t used)
+{
+    if (walk->hop->ring_side == KVF_SRC) {
+        memset(kvf_pointer(tail->at[KVF_SRC] + used), 0, tail->bytes - used);
+    }
+    return tail->bytes != 0 ? walk->sink(walk->state, tail) : KVF_OK;
+}
 
 static kvf_status walk_tails_of(void *state, kvf_part part)
 {
-    const tail_walker *walk = state;
+    tail_walker *walk = state;
     const kvf_hop *hop = walk->hop;
     const kvf_request *request = hop->request;
     const uint32_t code = request->code;
     const uint8_t *heads = kvf_pointer(kvf_part_address(hop, walk->heads_side, part));
     kvf_range blocks = kvf_chunk_blocks(request, &hop->chunk, part.pair);
-    uint64_t next = UINT64_MAX; /* after the latest tail that was given */
     for (uint64_t block = blocks.start; block < blocks.end; block++) {
         uint32_t bytes = kvf_bytes_of_block(code, request->unpacked_pairs[part.pair].bytes, block);
         uint32_t spill = kvf_block_spill(code, bytes, heads + block * request->head_bytes);
-        if (spill == 0) {
+        walk->bridging &=
+            walk->position == part.position && (spill != 0 || walk->gap_count < MAX_BRIDGED_TAILS);
+        if (spill == 0 && !walk->bridging) {
             continue;
         }
-        for (next = next < block && block - next <= MAX_BRIDGED_TAILS ? next : block; next <= block;
-             next++) {
-            uint32_t groups = next < block ? KVF_BLOCK_GROUPS : kvf_block_groups(code, bytes);
-            kvf_piece piece = {.bytes = kvf_tail_bytes(code, groups)};
-            for (int side = 0; side < KVF_SIDES; side++) {
-                kvf_tails tails = kvf_hop_tails(hop, side, part.pair);
-                piece.at[side] =
-                    kvf_part_address(hop, side, part) + tails.to_tails + next * tails.block_stride;
-            }
-            /* Whole tails merge into one operation, but a buffer holds another request's bytes. */
-            if (hop->ring_side == KVF_SRC) {
-                uint32_t used = next < block ? 0 : spill;
-                memset(kvf_pointer(piece.at[KVF_SRC] + used), 0, piece.bytes - used);
-            }
-            KVF_TRY(walk->sink(walk->state, &piece));
+        kvf_piece tail = {.bytes = kvf_tail_bytes(code, kvf_block_groups(code, bytes))};
+        for (int side = 0; side < KVF_SIDES; side++) {
+            kvf_tails tails = kvf_hop_tails(hop, side, part.pair);
+            tail.at[side] =
+                kvf_part_address(hop, side, part) + tails.to_tails + block * tails.block_stride;
         }
+        if (spill == 0) {
+            walk->gap[walk->gap_count++] = tail;
+            continue;
+        }
+        for (uint32_t i = 0; walk->bridging && i < walk->gap_count; i++) {
+            KVF_TRY(give_tail(walk, &walk->gap[i], 0));
+        }
+        KVF_TRY(give_tail(walk, &tail, spill));
+        walk->position = part.position;
+        walk->gap_count = 0;
+        walk->bridging = true;
     }
     return KVF_OK;
 }
@@ -148,6 +163,6 @@ static kvf_status walk_tails_of(void *state, kvf_part part)
 kvf_status kvf_walk_tails(const kvf_hop *hop, kvf_sink sink, void *state)
 {
     bool in_file = hop->ring_side != KVF_SRC && hop->request->sides[KVF_SRC].place == KVF_FILE;
-    tail_walker walk = {hop, in_file ? KVF_DST : KVF_SRC, sink, state};
+    tail_walker walk = {hop, in_file ? KVF_DST : KVF_SRC, sink, state, .bridging = false};
     return kvf_visit_parts(hop, walk_tails_of, &walk);
 }
