@@ -45,12 +45,17 @@ class Engine:
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
         return torch.tensor([tokens], device=self.device)
 
+    def forward(self, tokens: torch.Tensor, past: Any) -> torch.Tensor:
+        """The last token's logits. The cache is positional, as its keyword differs by version."""
+        return self.model(tokens, None, None, past, logits_to_keep=1).logits
+
     def prefill(self, blocks: list[int]) -> Any:
         """Compute a prompt that fills the blocks. Returns the model's own, unpaged cache."""
         count = len(blocks) * BLOCK_TOKENS
-        log = "".join(f" On day {i} she carried {i * 37 % 90} people." for i in range(count))
+        log = "".join(f" On day {i} she carried {i * 37 % 90} people." for i in range(count // 8))
         prompt = self.encode("The name of the ferry is Marigold." + log)[:, :count]
-        past = self.model(prompt, logits_to_keep=1).past_key_values
+        past = DynamicCache()
+        self.forward(prompt, past)
         states = [state for layer in past.layers for state in (layer.keys, layer.values)]
         for plane, state in zip(self.planes, states, strict=True):
             plane[blocks] = state[0].transpose(0, 1).unflatten(0, (-1, BLOCK_TOKENS))
@@ -67,9 +72,9 @@ class Engine:
         """The greedy continuation, and a hash of every bit of its logits."""
         tokens, chosen, digest = self.encode(QUESTION), [], hashlib.sha256()
         for _ in range(NEW_TOKENS):
-            logits = self.model(tokens, past_key_values=past).logits
+            logits = self.forward(tokens, past)
             digest.update(logits.float().cpu().numpy().tobytes())
-            tokens = logits[:, -1:].argmax(-1)
+            tokens = logits.argmax(-1)
             chosen.append(tokens.item())
         return self.tokenizer.decode(chosen), digest.hexdigest()
 
