@@ -164,6 +164,7 @@ void grid_suite(bench *b)
 /* A count of 0 means a whole request. */
 static void scattered_pieces(bench *b, uint64_t piece_bytes, uint32_t planes, unsigned count)
 {
+    planes = (uint32_t)larger(smaller(planes, b->request_bytes / piece_bytes), 1);
     for (unsigned direction = TO_DEVICE; direction <= TO_HOST; direction++) {
         if (!selects(b->options.directions, direction)) {
             continue;
