@@ -55,12 +55,13 @@ static bool ends_by(const kvf_file *file, uint64_t offset)
            (uint64_t)status.st_size <= offset;
 }
 
-/* The kernel cuts a write at the limit, and then refuses a direct one as unaligned. */
-static int write_error(int error, uint64_t end)
+/* The kernel cuts a write at the limit. A direct one is then refused as unaligned, or on tmpfs
+ * never gets past that sector. */
+static bool passes_size_limit(const kvf_io_op *op)
 {
     struct rlimit limit;
-    bool cut = error == EINVAL && getrlimit(RLIMIT_FSIZE, &limit) == 0 && end > limit.rlim_cur;
-    return cut ? EFBIG : error;
+    return op->writes && getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
+           op->offset + op->bytes > limit.rlim_cur;
 }
 
 /* Moves at least the first `needed` bytes of a plain operation. */
@@ -78,7 +79,7 @@ static int repeat_until(const kvf_io_op *op, uint64_t needed)
             continue;
         }
         if (moved < 0) {
-            return op->writes ? write_error(errno, op->offset + op->bytes) : errno;
+            return errno == EINVAL && passes_size_limit(op) ? EFBIG : errno;
         }
         if (done + (uint64_t)moved >= needed) {
             return 0;
@@ -90,7 +91,7 @@ static int repeat_until(const kvf_io_op *op, uint64_t needed)
         done += kept;
         fruitless = kept == 0 ? fruitless + 1 : 0;
     }
-    return EIO;
+    return passes_size_limit(op) ? EFBIG : EIO;
 }
 
 static int move_range(const kvf_file *file, bool writes, char *memory, kvf_range range,
