@@ -518,7 +518,7 @@ TEST(threads_do_the_work_where_io_uring_is_forbidden)
     assert_int_equal(ticket_info(ticket).io, KVF_IO_THREADS);
     assert_finishes(ticket);
     assert_pool(copy.dst);
-    assert_int_equal(counter("fallback_no_io_uring") > 0, pool_info(copy.src).direct);
+    assert_int_equal(counter("fallback_no_io_uring") > 0, path_info().direct_alignment != 0);
 }
 
 TEST(copies_survive_an_io_uring_that_stops_working)

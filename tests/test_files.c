@@ -190,7 +190,8 @@ TEST(probing_a_directory_leaves_nothing_in_it)
     assert_int_equal(rmdir(directory), 0);
     printf("note: %s, direct alignment %u, %s, cuFile: %s\n", info.file_system,
            info.direct_alignment, kvf_io_name(info.io), info.no_cufile);
-    assert_int_equal(pool_info(direct_file(4, 1, 64 * KIB)).direct, info.direct_alignment != 0);
+    assert_int_equal(pool_info(pool_new(IN_FILE, 4, 1, 64 * KIB)).direct,
+                     info.direct_alignment != 0);
 }
 
 /* ---- Beside a thread that makes the driver stop the world ---- */

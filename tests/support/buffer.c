@@ -123,24 +123,30 @@ buffer *buffer_over(memory_kind kind, uint64_t address, uint64_t bytes)
     return made;
 }
 
-buffer *buffer_new(memory_kind kind, uint64_t bytes)
+buffer *buffer_reserve(memory_kind kind, uint64_t bytes)
 {
     if (kind == ON_DEVICE) {
-        return buffer_over(kind, device_memory(bytes), bytes);
+        return describe(kind, device_memory(bytes), bytes);
     }
     if (kind == IN_FILE) {
         buffer *made = describe(kind, 0, bytes);
         made->path = new_path();
         made->fd = open_for_test(made->path, O_RDWR | O_CREAT | O_EXCL);
-        buffer_refill(made, bytes);
         return made;
     }
-    buffer *made = buffer_over(kind, (uintptr_t)map_pages(bytes), bytes);
+    buffer *made = describe(kind, (uintptr_t)map_pages(bytes), bytes);
     if (kind == PINNED) {
         pin(made->address, bytes);
     } else if (kind != PAGEABLE) {
         pin_pieces(made->address, bytes, kind == PINNED_IN_PART);
     }
+    return made;
+}
+
+buffer *buffer_new(memory_kind kind, uint64_t bytes)
+{
+    buffer *made = buffer_reserve(kind, bytes);
+    buffer_refill(made, bytes);
     return made;
 }
 

@@ -31,6 +31,7 @@ kvf_place place_of(memory_kind kind);
 /* Each 8 bytes hold a hash of their position, and of a number that is new with every fill. */
 buffer *buffer_new(memory_kind kind, uint64_t bytes);
 buffer *buffer_over(memory_kind kind, uint64_t address, uint64_t bytes); /* fills, does not own */
+buffer *buffer_reserve(memory_kind kind, uint64_t bytes);                /* does not fill */
 void buffer_refill(buffer *target, uint64_t bytes);
 void buffer_store(const buffer *target, uint64_t offset, uint64_t bytes); /* from the model */
 void buffer_fill(buffer *target, int byte);

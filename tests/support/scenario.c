@@ -43,7 +43,7 @@ static buffer *take_buffer(trial *run, int side, uint32_t stripe, uint64_t bytes
     memory_kind kind = run->kinds[side];
     buffer **slot = &run->buffers[side][kind][stripe];
     if (*slot == NULL) {
-        *slot = buffer_new(kind, LAYOUT_BYTES);
+        *slot = buffer_reserve(kind, LAYOUT_BYTES);
     }
     if (kind == IN_FILE) {
         assert_int_equal(ftruncate((*slot)->fd, (off_t)bytes), 0);
