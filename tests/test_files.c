@@ -7,22 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-IO_TEST(random_pools)
-{
-    run_random_pools((scenario){rig.rounds / 4, 10 + rig.io, true, rig.io});
-}
-
-IO_TEST(random_spans)
-{
-    run_random_spans((scenario){rig.rounds / 4, 20 + rig.io, true, rig.io});
-}
-
-TEST(random_pools_with_default_rings_and_the_planners_choice_of_io)
-{
-    use_context((kvf_context_desc){0});
-    run_random_pools((scenario){rig.rounds / 8, 30, true, KVF_IO_AUTO});
-}
-
 static model_pool *direct_file(uint64_t items, uint32_t planes, uint64_t item_bytes)
 {
     model_pool *pool = pool_describe(IN_FILE, items, planes, item_bytes);
@@ -152,48 +136,6 @@ IO_TEST(file_offsets_past_4_gib)
     assert_buffer(file);
 }
 
-TEST(a_new_file_is_preallocated_and_a_new_context_finds_its_contents)
-{
-    model_pool *file = pool_describe(IN_FILE, 17, 2, 4 * KIB);
-    file->stripes = 2;
-    file->buffers[1] = buffer_new(IN_FILE, 8 * 8 * KIB);
-    buffer_refill(file->buffers[0], 9 * 8 * KIB);
-    unlink(file->buffers[0]->path);
-    assert_int_equal(ftruncate(file->buffers[1]->fd, 0), 0);
-    pool_open(file, 0);
-    file->buffers[0]->fd = open_for_test(file->buffers[0]->path, O_RDONLY);
-
-    kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, file->buffers[0]->path, &info));
-    assert_true(info.file_system[0] != '\0' && info.free_bytes > 0);
-    for (int i = 0; i < 2; i++) {
-        struct stat status;
-        assert_int_equal(fstat(file->buffers[i]->fd, &status), 0);
-        assert_in_range(status.st_size, file->buffers[i]->bytes, 9 * 8 * KIB);
-        assert_true(!info.preallocates || status.st_blocks * 512 >= status.st_size);
-    }
-    request store = whole_copy(file, pool_new(ON_DEVICE, 17, 2, 4 * KIB));
-    assert_copy(&store);
-
-    use_context(small_staging());
-    pool_open(file, KVF_POOL_READ_ONLY);
-    request load = whole_copy(pool_new(ON_DEVICE, 17, 2, 4 * KIB), file);
-    assert_copy(&load);
-}
-
-TEST(probing_a_directory_leaves_nothing_in_it)
-{
-    char *directory = new_path();
-    assert_int_equal(mkdir(directory, 0700), 0);
-    kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, directory, &info));
-    assert_int_equal(rmdir(directory), 0);
-    printf("note: %s, direct alignment %u, %s, cuFile: %s\n", info.file_system,
-           info.direct_alignment, kvf_io_name(info.io), info.no_cufile);
-    assert_int_equal(pool_info(pool_new(IN_FILE, 4, 1, 64 * KIB)).direct,
-                     info.direct_alignment != 0);
-}
-
 /* ---- Beside a thread that makes the driver stop the world ---- */
 
 typedef struct meddler {
@@ -268,12 +210,69 @@ IO_TEST(disk_copies_survive_a_thread_that_frees_launches_and_synchronises)
     assert_pool(back.dst);
 }
 
+/* ---- The slowest come last: random cases, and probes, which start cuFile ---- */
+
+IO_TEST(random_pools)
+{
+    run_random_pools((scenario){rig.rounds / 4, 10 + rig.io, true, rig.io});
+}
+
+IO_TEST(random_spans)
+{
+    run_random_spans((scenario){rig.rounds / 4, 20 + rig.io, true, rig.io});
+}
+
+TEST(random_pools_with_default_rings_and_the_planners_choice_of_io)
+{
+    use_context((kvf_context_desc){0});
+    run_random_pools((scenario){rig.rounds / 8, 30, true, KVF_IO_AUTO});
+}
+
+TEST(a_new_file_is_preallocated_and_a_new_context_finds_its_contents)
+{
+    model_pool *file = pool_describe(IN_FILE, 17, 2, 4 * KIB);
+    file->stripes = 2;
+    file->buffers[1] = buffer_new(IN_FILE, 8 * 8 * KIB);
+    buffer_refill(file->buffers[0], 9 * 8 * KIB);
+    unlink(file->buffers[0]->path);
+    assert_int_equal(ftruncate(file->buffers[1]->fd, 0), 0);
+    pool_open(file, 0);
+    file->buffers[0]->fd = open_for_test(file->buffers[0]->path, O_RDONLY);
+
+    kvf_path_info info = {.size = sizeof info};
+    assert_ok(kvf_path_query(rig.context, file->buffers[0]->path, &info));
+    assert_true(info.file_system[0] != '\0' && info.free_bytes > 0);
+    for (int i = 0; i < 2; i++) {
+        struct stat status;
+        assert_int_equal(fstat(file->buffers[i]->fd, &status), 0);
+        assert_in_range(status.st_size, file->buffers[i]->bytes, 9 * 8 * KIB);
+        assert_true(!info.preallocates || status.st_blocks * 512 >= status.st_size);
+    }
+    request store = whole_copy(file, pool_new(ON_DEVICE, 17, 2, 4 * KIB));
+    assert_copy(&store);
+
+    use_context(small_staging());
+    pool_open(file, KVF_POOL_READ_ONLY);
+    request load = whole_copy(pool_new(ON_DEVICE, 17, 2, 4 * KIB), file);
+    assert_copy(&load);
+}
+
+TEST(probing_a_directory_leaves_nothing_in_it)
+{
+    char *directory = new_path();
+    assert_int_equal(mkdir(directory, 0700), 0);
+    kvf_path_info info = {.size = sizeof info};
+    assert_ok(kvf_path_query(rig.context, directory, &info));
+    assert_int_equal(rmdir(directory), 0);
+    printf("note: %s, direct alignment %u, %s, cuFile: %s\n", info.file_system,
+           info.direct_alignment, kvf_io_name(info.io), info.no_cufile);
+    assert_int_equal(pool_info(pool_new(IN_FILE, 4, 1, 64 * KIB)).direct,
+                     info.direct_alignment != 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        IO_CASES(random_pools),
-        IO_CASES(random_spans),
-        CASE(random_pools_with_default_rings_and_the_planners_choice_of_io),
         IO_CASES(an_item_may_be_larger_than_all_the_staging_memory),
         IO_CASES(neighbouring_items_merge_into_one_operation),
         IO_CASES(more_neighbours_than_one_call_takes),
@@ -281,9 +280,12 @@ int main(void)
         IO_CASES(an_unaligned_write_at_the_end_of_a_direct_file_leaves_its_exact_size),
         IO_CASES(a_descriptor_that_appends_does_not_put_bytes_in_the_wrong_place),
         IO_CASES(file_offsets_past_4_gib),
+        IO_CASES(disk_copies_survive_a_thread_that_frees_launches_and_synchronises),
+        IO_CASES(random_pools),
+        IO_CASES(random_spans),
+        CASE(random_pools_with_default_rings_and_the_planners_choice_of_io),
         CASE(a_new_file_is_preallocated_and_a_new_context_finds_its_contents),
         CASE(probing_a_directory_leaves_nothing_in_it),
-        IO_CASES(disk_copies_survive_a_thread_that_frees_launches_and_synchronises),
     };
     return run_suite("files", ANY_DRIVER, tests, COUNT_OF(tests));
 }
