@@ -38,7 +38,6 @@ typedef struct disk_case {
 static const method automatic = {"kvferry", SUBJECT, run_kvferry, .io = KVF_IO_AUTO};
 static const method threads = {"threads", VARIANT, run_kvferry, .io = KVF_IO_THREADS};
 static const method uring = {"io_uring", VARIANT, run_kvferry, .io = KVF_IO_URING};
-static const method cufile = {"cufile", BASELINE, run_kvferry, .io = KVF_IO_CUFILE};
 static const method disk_hop = {"disk-hop", BASELINE, run_kvferry, .io = KVF_IO_AUTO};
 
 /* Grows the file to `bytes`, a whole number of MiB, of real blocks that hold the file pattern. */
@@ -86,15 +85,22 @@ static bool open_file_request(bench *b, request *r, result *failure)
     return request_open(b, r, failure) && (!refill || check(b, r, CHECK_FILL, failure));
 }
 
+/* One small operation after another is slow on a disk, so it gets a quarter of the request. */
+static void enter_serial(race *all, row *into, const method *m, const request *r,
+                         const disk_case *c)
+{
+    request part = *r;
+    if (!c->warm && c->piece_bytes < 512 * KIB) {
+        part.pieces.count = (part.pieces.count + 3) / 4;
+    }
+    race_enter(all, into, m, &part);
+}
+
 static void enter_host_baselines(const disk *d, const disk_case *c, const request *r, race *all,
                                  row *into)
 {
     if (c->src == KVF_FILE) {
-        request part = *r;
-        if (!c->warm && c->piece_bytes < 512 * KIB) {
-            part.pieces.count = (part.pieces.count + 3) / 4;
-        }
-        race_enter(all, into, &pread_loop, &part);
+        enter_serial(all, into, &pread_loop, r, c);
     }
     if (!c->warm && d->path.direct_alignment != 0) {
         race_enter(all, into, &fio_libaio, r);
@@ -127,7 +133,7 @@ static void judge_device_case(const disk *d, const disk_case *c, row *into)
     row_number(into, "link_gbps", "L", FIELD_REAL, link);
     row_number(into, "of_slower_hop", "of hop", FIELD_REAL, share);
     row_at_least(into, "of slower hop", share, 0.90);
-    row_at_least(into, "of cuFile", rate / row_best(into, BASELINE, cufile.name), 1);
+    row_at_least(into, "of cuFile", rate / row_best(into, BASELINE, cufile_calls.name), 1);
 }
 
 static void file_case(const disk *d, const disk_case *c, row *into)
@@ -157,7 +163,7 @@ static void file_case(const disk *d, const disk_case *c, row *into)
             result_stop(all.contenders[all.count - 1].result, opened.state, "%s", opened.note);
         }
         if (with_device && !c->warm && !b->options.no_baselines) {
-            race_enter(&all, into, &cufile, &r);
+            enter_serial(&all, into, &cufile_calls, &r, c);
         }
         run_race(b, &all, rounds_or(b, b->options.suites == 0 ? 1 : USUAL_ROUNDS));
     }

@@ -31,6 +31,20 @@ static bool run_pread_loop(bench *b, const request *r, const method *m, result *
     return true;
 }
 
+/* cuFile cannot sync in stream order, so the sync follows the wait. */
+static bool run_cufile(bench *b, const request *r, const method *m, result *timed)
+{
+    if (!run_kvferry(b, r, m, timed)) {
+        return false;
+    }
+    const double start = now();
+    if (r->dst.region.place == KVF_FILE && fdatasync(r->dst.region.fd) != 0) {
+        return result_stop(timed, FAILED, "fdatasync: %s", strerror(errno));
+    }
+    timed->seconds += now() - start;
+    return true;
+}
+
 /* Runs a program to its end and keeps the start of what it prints. Returns an errno. */
 static int capture(const char *const *arguments, char *printed, size_t size, int *status)
 {
@@ -116,5 +130,6 @@ static bool run_fio(bench *b, const request *r, const method *m, result *timed)
 }
 
 const method pread_loop = {"loop", BASELINE, run_pread_loop, .may_be_slow = true};
+const method cufile_calls = {"cufile", BASELINE, run_cufile, .io = KVF_IO_CUFILE};
 const method fio_libaio = {"fio-aio", BASELINE, run_fio, .unverified = true, .engine = "libaio"};
 const method fio_uring = {"fio-uring", BASELINE, run_fio, .unverified = true, .engine = "io_uring"};

@@ -35,7 +35,7 @@ kvf_copy_options copy_options(const bench *b, const request *r, const method *m)
         .stream = request_touches(r, KVF_DEVICE) ? b->gpu.stream : NULL,
         .route = m->route,
         .io = m->io,
-        .flags = r->dst.region.place == KVF_FILE ? KVF_COPY_DURABLE : 0,
+        .flags = r->dst.region.place == KVF_FILE && m->io != KVF_IO_CUFILE ? KVF_COPY_DURABLE : 0,
     };
 }
 

@@ -142,6 +142,10 @@ def test_disk_covers_nine_directions_and_leaves_the_folder_alone(kvferry, piece)
         assert_verified(row)
         if row["variants"]:
             assert row["variants"]["threads"]["io"] == "threads"
+    with_cufile = [row for row in run["rows"] if "cufile" in row["baselines"]]
+    assert {row["to"] for row in with_cufile} == {"device", "file"}
+    for row in with_cufile:
+        assert_verified(row["baselines"]["cufile"])
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("0", "mine")]
 
 
