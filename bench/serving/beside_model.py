@@ -114,7 +114,7 @@ class Traffic:
     def run(self, direction: str) -> None:
         ticket = self.start(direction)
         ticket.wait()
-        self.route = ticket.route
+        self.route = str(ticket.route)
 
     def _items(self) -> Iterator[torch.Tensor]:
         return (plane.view(self.cache.items, -1) for plane in self.planes)

@@ -27,7 +27,7 @@ def make_planes(pages: int, sample: Path | None = None) -> list[torch.Tensor]:
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return torch.equal(left.view(torch.int16), right.view(torch.int16))
+    return bool(torch.equal(left.view(torch.int16), right.view(torch.int16)))
 
 
 def seconds_of(run: Callable[[], object]) -> float:
