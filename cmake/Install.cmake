@@ -27,5 +27,8 @@ file(RELATIVE_PATH KVF_PC_TO_INCLUDES ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTA
 if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
   set(KVF_PC_URING -luring)
 endif()
+if(KVF_HAVE_STORE)
+  set(KVF_PC_MD -lmd)
+endif()
 configure_file(cmake/kvferry.pc.in kvferry.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/kvferry.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -38,7 +38,8 @@ typedef enum kvf_status {
     KVF_ERROR_IO = 8,          /* a file operation failed, or met the end of the file */
     KVF_ERROR_CAPTURE = 9,     /* the stream is capturing a graph; the capture stays valid */
     KVF_ERROR_FORKED = 10,
-    KVF_ERROR_DAMAGED = 11 /* an item of a packed pool does not unpack */
+    KVF_ERROR_DAMAGED = 11, /* an item of a packed pool does not unpack */
+    KVF_ERROR_MISS = 12     /* a store lacks a block, or found it damaged */
 } kvf_status;
 
 typedef enum kvf_place { KVF_HOST = 0, KVF_DEVICE = 1, KVF_FILE = 2 } kvf_place;

@@ -12,10 +12,19 @@ const char *kvf_version(void)
 
 const char *kvf_status_name(kvf_status status)
 {
-    static const char *const names[] = {
-        "ok",          "pending",      "invalid argument", "out of range", "out of memory",
-        "unavailable", "driver error", "device lost",      "I/O error",    "graph capture",
-        "forked",      "damaged data"};
+    static const char *const names[] = {"ok",
+                                        "pending",
+                                        "invalid argument",
+                                        "out of range",
+                                        "out of memory",
+                                        "unavailable",
+                                        "driver error",
+                                        "device lost",
+                                        "I/O error",
+                                        "graph capture",
+                                        "forked",
+                                        "damaged data",
+                                        "miss"};
     return NAME_OF(names, status);
 }
 

@@ -1,0 +1,265 @@
+#include "store/remote/cluster.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/error.h"
+
+#define DEFAULT_TIMEOUT (2000 * KVF_MILLISECOND)
+#define MAX_TIMEOUT (3600000 * KVF_MILLISECOND)
+#define KEEPER_PAUSE (100 * KVF_MILLISECOND)
+
+/* CRC-16/XMODEM, a byte at a time with no table. Our keys have no {hash tags}. */
+uint32_t kvf_hash_slot(const char *key, size_t bytes)
+{
+    uint32_t crc = 0;
+    for (size_t i = 0; i < bytes; i++) {
+        uint32_t top = (crc >> 8 ^ (uint8_t)key[i]) & 0xff;
+        top ^= top >> 4;
+        crc = (crc << 8 ^ top << 12 ^ top << 5 ^ top) & 0xffff;
+    }
+    return crc % KVF_HASH_SLOTS;
+}
+
+/* ---- The map ---- */
+
+static uint32_t find_or_add(kvf_cluster *cluster, const kvf_endpoint *endpoint)
+{
+    uint32_t node = 0;
+    for (; node < cluster->node_count; node++) {
+        const kvf_endpoint *known = &cluster->nodes[node]->endpoint;
+        if (known->port == endpoint->port && strcmp(known->host, endpoint->host) == 0) {
+            return node;
+        }
+    }
+    if (node == KVF_MAX_NODES || (cluster->nodes[node] = malloc(sizeof(kvf_node))) == NULL) {
+        return KVF_MAX_NODES;
+    }
+    *cluster->nodes[node] = (kvf_node){.endpoint = *endpoint};
+    return cluster->node_count++;
+}
+
+static void assign(void *state, uint32_t first, uint32_t last, const kvf_endpoint *owner)
+{
+    kvf_cluster *cluster = state;
+    pthread_mutex_lock(&cluster->lock);
+    uint32_t node = find_or_add(cluster, owner);
+    for (uint32_t slot = first; slot <= last && node != KVF_MAX_NODES; slot++) {
+        cluster->owners[slot] = (uint16_t)node;
+    }
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+uint32_t kvf_cluster_owner(kvf_cluster *cluster, uint32_t slot)
+{
+    pthread_mutex_lock(&cluster->lock);
+    uint32_t node = cluster->owners[slot];
+    pthread_mutex_unlock(&cluster->lock);
+    return node;
+}
+
+uint32_t kvf_cluster_redirect(kvf_cluster *cluster, uint32_t slot, const kvf_endpoint *to,
+                              bool moved)
+{
+    pthread_mutex_lock(&cluster->lock);
+    uint32_t node = find_or_add(cluster, to);
+    if (moved && node != KVF_MAX_NODES) {
+        cluster->owners[slot] = (uint16_t)node;
+        cluster->stale = true;
+        pthread_cond_signal(&cluster->wake);
+    }
+    pthread_mutex_unlock(&cluster->lock);
+    return node;
+}
+
+bool kvf_cluster_is_silent(kvf_cluster *cluster, uint32_t node)
+{
+    pthread_mutex_lock(&cluster->lock);
+    bool silent = cluster->nodes[node]->silent;
+    pthread_mutex_unlock(&cluster->lock);
+    return silent;
+}
+
+void kvf_cluster_blame(kvf_cluster *cluster, uint32_t node, bool timed_out)
+{
+    pthread_mutex_lock(&cluster->lock);
+    cluster->nodes[node]->failed = true;
+    cluster->nodes[node]->silent |= timed_out;
+    cluster->stale = true;
+    pthread_cond_signal(&cluster->wake);
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+kvf_status kvf_cluster_name(const kvf_cluster *cluster, uint32_t node, kvf_status status)
+{
+    const kvf_endpoint *endpoint = &cluster->nodes[node]->endpoint;
+    return kvf_fail(status, "the server %.120s:%u: %s", endpoint->host, endpoint->port,
+                    kvf_last_error());
+}
+
+/* ---- Keeping it true ---- */
+
+/* A server that gives no map is alone, or will redirect: it takes over from those that failed. */
+static void take_over(kvf_cluster *cluster, uint32_t node)
+{
+    pthread_mutex_lock(&cluster->lock);
+    for (uint32_t slot = 0; slot < KVF_HASH_SLOTS; slot++) {
+        if (cluster->nodes[cluster->owners[slot]]->failed) {
+            cluster->owners[slot] = (uint16_t)node;
+        }
+    }
+    pthread_mutex_unlock(&cluster->lock);
+}
+
+static kvf_status read_map(kvf_cluster *cluster, uint32_t node, kvf_link *link)
+{
+    kvf_reply reply;
+    KVF_TRY(kvf_link_ask(link, "*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n", &reply));
+    if (reply.type == KVF_REPLY_ERROR) {
+        take_over(cluster, node);
+        return KVF_OK;
+    }
+    return kvf_resp_slots(&link->resp, &reply, &cluster->nodes[node]->endpoint, assign, cluster);
+}
+
+static kvf_status consult(kvf_cluster *cluster, uint32_t node)
+{
+    kvf_link link;
+    kvf_status status = kvf_link_open(&link, &cluster->nodes[node]->endpoint, &cluster->url,
+                                      cluster->tls, kvf_deadline(cluster->timeout_ns));
+    status = status == KVF_OK ? read_map(cluster, node, &link) : status;
+    kvf_link_close(&link);
+    pthread_mutex_lock(&cluster->lock);
+    cluster->nodes[node]->failed = status != KVF_OK;
+    cluster->nodes[node]->silent = link.socket.timed_out;
+    pthread_mutex_unlock(&cluster->lock);
+    return status == KVF_OK ? KVF_OK : kvf_cluster_name(cluster, node, status);
+}
+
+static bool owns_slots(const kvf_cluster *cluster, uint32_t node)
+{
+    for (uint32_t slot = 0; slot < KVF_HASH_SLOTS; slot++) {
+        if (cluster->owners[slot] == node) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool consult_unlocked(kvf_cluster *cluster, uint32_t node)
+{
+    pthread_mutex_unlock(&cluster->lock);
+    bool answered = consult(cluster, node) == KVF_OK;
+    pthread_mutex_lock(&cluster->lock);
+    return answered;
+}
+
+/* Asks one sound node, another each round, and then the failed ones that matter. */
+static void refresh(kvf_cluster *cluster, uint32_t round)
+{
+    bool answered = false;
+    for (uint32_t i = 0, count = cluster->node_count; i < count && !answered; i++) {
+        uint32_t node = (round + i) % count;
+        answered = !cluster->stopping && !cluster->nodes[node]->failed &&
+                   consult_unlocked(cluster, node);
+    }
+    for (uint32_t node = 0; node < cluster->node_count && !cluster->stopping; node++) {
+        if (!cluster->nodes[node]->failed) {
+            continue;
+        }
+        if (answered && !owns_slots(cluster, node)) {
+            cluster->nodes[node]->silent = false; /* a redirection may lead there again */
+        } else if (!consult_unlocked(cluster, node)) {
+            cluster->stale = true;
+        }
+    }
+}
+
+static void *keep(void *state)
+{
+    kvf_cluster *cluster = state;
+    pthread_mutex_lock(&cluster->lock);
+    int64_t next = 0;
+    for (uint32_t round = 0; !cluster->stopping;) {
+        if (!cluster->stale || kvf_now() < next) {
+            kvf_condition_wait(&cluster->wake, &cluster->lock, cluster->stale ? next : INT64_MAX);
+            continue;
+        }
+        cluster->stale = false;
+        refresh(cluster, round++);
+        next = kvf_deadline(KEEPER_PAUSE);
+    }
+    pthread_mutex_unlock(&cluster->lock);
+    return NULL;
+}
+
+/* ---- Opening and closing ---- */
+
+static kvf_status read_settings(kvf_cluster *cluster, const kvf_store_desc *desc)
+{
+    KVF_TRY(kvf_url_parse(&cluster->url, desc->remote));
+    if (desc->password != NULL) {
+        kvf_secret *password = &cluster->url.password;
+        password->count = strlen(desc->password);
+        if (password->count > sizeof password->bytes) {
+            return kvf_fail(KVF_ERROR_INVALID, "the password has more than %d bytes",
+                            KVF_MAX_SECRET_BYTES);
+        }
+        memcpy(password->bytes, desc->password, password->count);
+    }
+    if (desc->remote_timeout_ns < 0 || desc->remote_timeout_ns > MAX_TIMEOUT) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "remote_timeout_ns is %" PRId64 "; it must be from 0 to an hour",
+                        desc->remote_timeout_ns);
+    }
+    cluster->timeout_ns = desc->remote_timeout_ns > 0 ? desc->remote_timeout_ns : DEFAULT_TIMEOUT;
+    if (desc->tls_key_file != NULL && desc->tls_cert_file == NULL) {
+        return kvf_fail(KVF_ERROR_INVALID, "tls_key_file is given without tls_cert_file");
+    }
+    if (!cluster->url.tls && (desc->tls_ca_file != NULL || desc->tls_cert_file != NULL)) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "TLS files are given, but the URL is neither valkeys:// nor rediss://");
+    }
+    return cluster->url.tls ? kvf_tls_create(desc, &cluster->tls) : KVF_OK;
+}
+
+kvf_status kvf_cluster_open(kvf_cluster *cluster, const kvf_store_desc *desc)
+{
+    pthread_mutex_init(&cluster->lock, NULL);
+    kvf_condition_init(&cluster->wake);
+    KVF_TRY(read_settings(cluster, desc));
+    for (uint32_t i = 0; i < cluster->url.seed_count; i++) {
+        if (find_or_add(cluster, &cluster->url.seeds[i]) == KVF_MAX_NODES) {
+            return kvf_out_of_memory("the list of servers");
+        }
+    }
+    kvf_status status = KVF_ERROR_UNAVAILABLE;
+    for (uint32_t node = 0, seeds = cluster->node_count;
+         node < seeds && status == KVF_ERROR_UNAVAILABLE; node++) {
+        status = consult(cluster, node);
+        cluster->stale |= status != KVF_OK;
+    }
+    KVF_TRY(status == KVF_ERROR_UNAVAILABLE ? KVF_OK : status);
+    KVF_TRY(kvf_thread_start(&cluster->keeper, "kvf-cluster", keep, cluster));
+    cluster->keeper_started = true;
+    return KVF_OK;
+}
+
+void kvf_cluster_close(kvf_cluster *cluster)
+{
+    if (cluster->keeper_started) {
+        pthread_mutex_lock(&cluster->lock);
+        cluster->stopping = true;
+        pthread_cond_signal(&cluster->wake);
+        pthread_mutex_unlock(&cluster->lock);
+        pthread_join(cluster->keeper, NULL);
+    }
+    for (uint32_t node = 0; node < cluster->node_count; node++) {
+        free(cluster->nodes[node]);
+    }
+    kvf_tls_destroy(cluster->tls);
+    explicit_bzero(&cluster->url, sizeof cluster->url);
+    pthread_cond_destroy(&cluster->wake);
+    pthread_mutex_destroy(&cluster->lock);
+}

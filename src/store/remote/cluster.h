@@ -1,0 +1,51 @@
+/* The servers, and which one owns each hash slot. A single server owns them all. A thread asks for
+ * the map again after a failure or a redirection, and finds out when a silent server is back, so
+ * that no caller has to wait for one twice. */
+#ifndef KVF_STORE_REMOTE_CLUSTER_H
+#define KVF_STORE_REMOTE_CLUSTER_H
+
+#include "host/thread.h"
+#include "store/remote/link.h"
+
+#define KVF_MAX_NODES 4096u /* addresses, over the life of a store */
+
+typedef struct kvf_node {
+    kvf_endpoint endpoint; /* never changes */
+    bool failed;           /* at the latest contact */
+    bool silent;           /* by a timeout */
+} kvf_node;
+
+typedef struct kvf_cluster {
+    kvf_url url;
+    kvf_tls *tls;
+    int64_t timeout_ns;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    kvf_node *nodes[KVF_MAX_NODES];
+    uint32_t node_count;
+    uint16_t owners[KVF_HASH_SLOTS];
+    bool stale, stopping;
+
+    pthread_t keeper;
+    bool keeper_started;
+} kvf_cluster;
+
+/* `cluster` starts zeroed. Call kvf_cluster_close even if it fails. */
+kvf_status kvf_cluster_open(kvf_cluster *cluster, const kvf_store_desc *desc);
+void kvf_cluster_close(kvf_cluster *cluster);
+
+uint32_t kvf_hash_slot(const char *key, size_t bytes);
+uint32_t kvf_cluster_owner(kvf_cluster *cluster, uint32_t slot);
+
+/* The node at that address, which now owns `slot` if `moved`; KVF_MAX_NODES if there is no room. */
+uint32_t kvf_cluster_redirect(kvf_cluster *cluster, uint32_t slot, const kvf_endpoint *to,
+                              bool moved);
+
+bool kvf_cluster_is_silent(kvf_cluster *cluster, uint32_t node);
+void kvf_cluster_blame(kvf_cluster *cluster, uint32_t node, bool timed_out);
+
+/* Puts the node's address in front of the thread's last error. */
+kvf_status kvf_cluster_name(const kvf_cluster *cluster, uint32_t node, kvf_status status);
+
+#endif

@@ -1,0 +1,91 @@
+#include "store/remote/link.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "core/error.h"
+
+kvf_status kvf_link_send(kvf_link *link, struct iovec *parts, size_t count)
+{
+    return link->session.ssl != NULL ? kvf_tls_send(&link->session, parts, count)
+                                     : kvf_socket_send(&link->socket, parts, count);
+}
+
+kvf_status kvf_link_ask(kvf_link *link, const char *command, kvf_reply *reply)
+{
+    KVF_TRY(kvf_link_send(link, &(struct iovec){(void *)command, strlen(command)}, 1));
+    return kvf_resp_next(&link->resp, reply);
+}
+
+static char *append_secret(char *to, const kvf_secret *secret)
+{
+    to += sprintf(to, "$%zu\r\n", secret->count);
+    return stpcpy(mempcpy(to, secret->bytes, secret->count), "\r\n");
+}
+
+/* What a server says to AUTH is never passed on, because some quote the arguments. */
+static kvf_status authenticate(kvf_link *link, const kvf_url *url)
+{
+    char command[2 * KVF_MAX_SECRET_BYTES + 64];
+    char *end = command + sprintf(command, "*%d\r\n$4\r\nAUTH\r\n", url->user.count > 0 ? 3 : 2);
+    end = url->user.count > 0 ? append_secret(end, &url->user) : end;
+    end = append_secret(end, &url->password);
+    kvf_status status = kvf_link_send(link, &(struct iovec){command, (size_t)(end - command)}, 1);
+    explicit_bzero(command, sizeof command);
+    KVF_TRY(status);
+    kvf_reply reply;
+    KVF_TRY(kvf_resp_next(&link->resp, &reply));
+    return reply.type == KVF_REPLY_STATUS
+               ? KVF_OK
+               : kvf_fail(KVF_ERROR_INVALID, "it refuses the user or the password");
+}
+
+static kvf_status select_database(kvf_link *link, uint32_t database)
+{
+    char number[16];
+    char command[64];
+    int digits = snprintf(number, sizeof number, "%u", database);
+    snprintf(command, sizeof command, "*2\r\n$6\r\nSELECT\r\n$%d\r\n%s\r\n", digits, number);
+    kvf_reply reply;
+    KVF_TRY(kvf_link_ask(link, command, &reply));
+    return reply.type == KVF_REPLY_STATUS
+               ? KVF_OK
+               : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %.160s", database, reply.text);
+}
+
+static kvf_status greet(kvf_link *link)
+{
+    kvf_reply reply;
+    KVF_TRY(kvf_link_ask(link, "*1\r\n$4\r\nPING\r\n", &reply));
+    if (kvf_reply_is_error(&reply, "NOAUTH")) {
+        return kvf_fail(KVF_ERROR_INVALID, "it needs a password");
+    }
+    return reply.type == KVF_REPLY_STATUS || kvf_reply_is_error(&reply, "NOPERM")
+               ? KVF_OK
+               : kvf_fail(KVF_ERROR_UNAVAILABLE, "it is not ready: %.160s", reply.text);
+}
+
+kvf_status kvf_link_open(kvf_link *link, const kvf_endpoint *endpoint, const kvf_url *url,
+                         const kvf_tls *tls, int64_t deadline)
+{
+    *link = (kvf_link){.socket = {.fd = -1, .deadline = deadline},
+                       .session = {.tls = tls, .socket = &link->socket},
+                       .resp = {.receive = kvf_socket_receive, .source = &link->socket}};
+    KVF_TRY(kvf_socket_connect(&link->socket, endpoint));
+    if (tls != NULL) {
+        link->resp.receive = kvf_tls_receive;
+        link->resp.source = &link->session;
+        KVF_TRY(kvf_tls_start(&link->session, endpoint->host));
+    }
+    if (url->password.count > 0 || url->user.count > 0) {
+        KVF_TRY(authenticate(link, url));
+    }
+    KVF_TRY(greet(link));
+    return url->database != 0 ? select_database(link, url->database) : KVF_OK;
+}
+
+void kvf_link_close(kvf_link *link)
+{
+    kvf_tls_stop(&link->session);
+    kvf_socket_close(&link->socket);
+}

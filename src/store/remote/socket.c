@@ -1,0 +1,113 @@
+#include "store/remote/socket.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "core/error.h"
+#include "store/parts.h"
+#include "host/thread.h"
+
+static kvf_status give_up(kvf_socket *socket, const char *verb, int os_error)
+{
+    socket->failed = true;
+    socket->timed_out = os_error == ETIMEDOUT || os_error == EHOSTUNREACH;
+    return kvf_fail(KVF_ERROR_UNAVAILABLE, "cannot %s: %s", verb, kvf_os_error_text(os_error));
+}
+
+/* Returns 0 or an errno. */
+static int await(const kvf_socket *socket, short event)
+{
+    struct pollfd wanted = {.fd = socket->fd, .events = event};
+    for (int64_t left; (left = socket->deadline - kvf_now()) > 0;) {
+        int ready = poll(&wanted, 1, (int)kvf_min(left / KVF_MILLISECOND + 1, INT32_MAX));
+        if (ready > 0 || (ready < 0 && errno != EINTR)) {
+            return ready > 0 ? 0 : errno;
+        }
+    }
+    return ETIMEDOUT;
+}
+
+static int connect_to(kvf_socket *to, const struct addrinfo *address)
+{
+    to->fd = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (to->fd < 0 ||
+        (connect(to->fd, address->ai_addr, address->ai_addrlen) != 0 && errno != EINPROGRESS)) {
+        return errno;
+    }
+    setsockopt(to->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    int error = await(to, POLLOUT);
+    if (error == 0) {
+        getsockopt(to->fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    }
+    return error;
+}
+
+kvf_status kvf_socket_connect(kvf_socket *socket, const kvf_endpoint *endpoint)
+{
+    char port[8];
+    snprintf(port, sizeof port, "%u", endpoint->port);
+    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *addresses = NULL;
+    int error = getaddrinfo(endpoint->host, port, &hints, &addresses);
+    if (error != 0) {
+        socket->failed = socket->timed_out = true; /* a resolver may take long to say so again */
+        return kvf_fail(KVF_ERROR_UNAVAILABLE, "cannot find its address: %s", gai_strerror(error));
+    }
+    error = ENOENT;
+    for (const struct addrinfo *next = addresses; next != NULL && error != 0; next = next->ai_next) {
+        kvf_socket_close(socket);
+        error = connect_to(socket, next);
+    }
+    freeaddrinfo(addresses);
+    return error == 0 ? KVF_OK : give_up(socket, "connect", error);
+}
+
+/* After a call that failed: waits until it is worth making again. Returns 0 or an errno. */
+static int recover(const kvf_socket *socket, short event)
+{
+    return errno == EAGAIN || errno == EINTR ? await(socket, event) : errno;
+}
+
+kvf_status kvf_socket_send(kvf_socket *socket, struct iovec *parts, size_t count)
+{
+    while (count > 0) {
+        struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+        ssize_t sent = sendmsg(socket->fd, &message, MSG_NOSIGNAL);
+        int error = sent < 0 ? recover(socket, POLLOUT) : 0;
+        if (error != 0) {
+            return give_up(socket, "send", error);
+        }
+        kvf_parts_advance(&parts, &count, sent < 0 ? 0 : (size_t)sent);
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_socket_receive(void *socket, void *into, size_t capacity, size_t *count)
+{
+    kvf_socket *from = socket;
+    /* A server that never stops sending must not outlast the deadline either. */
+    int error = kvf_now() > from->deadline ? ETIMEDOUT : 0;
+    while (error == 0) {
+        ssize_t received = recv(from->fd, into, capacity, 0);
+        if (received > 0) {
+            *count = (size_t)received;
+            return KVF_OK;
+        }
+        error = received == 0 ? ECONNRESET : recover(from, POLLIN);
+    }
+    return give_up(from, "receive", error);
+}
+
+void kvf_socket_close(kvf_socket *socket)
+{
+    if (socket->fd >= 0) {
+        close(socket->fd);
+        socket->fd = -1;
+    }
+}
