@@ -16,6 +16,7 @@ enum { EXIT_USAGE = 2 };
 /* Each gets the whole command line, in which argv[1] is its own name. */
 int info_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
+int store_command(int argc, char **argv);
 
 /* One line on stderr. */
 PRINTF_LIKE(1) void complain(const char *format, ...);

@@ -13,6 +13,7 @@ static const struct {
 } commands[] = {
     {"info", info_command, "what this machine and a file system offer"},
     {"bench", bench_command, "measure verified copies beside the link and the baselines"},
+    {"store", store_command, "stat or verify the directory of a store"},
 };
 
 void complain(const char *format, ...)

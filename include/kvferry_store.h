@@ -14,7 +14,7 @@ extern "C" {
 #define KVF_STORE_MAX_BLOCK_BYTES (1ull << 30)
 #define KVF_STORE_MAX_BLOCKS (1ull << 31) /* in one tier */
 #define KVF_STORE_MAX_KEYS (1ull << 22)   /* in one call */
-#define KVF_STORE_MAX_NAMESPACE_BYTES 4096u
+#define KVF_STORE_MAX_NAMESPACE_BYTES 1024u
 #define KVF_STORE_MAX_THREADS 256u
 #define KVF_STORE_MAX_IN_FLIGHT 1024u /* tickets in a store; one more waits for room */
 

@@ -8,17 +8,19 @@
 
 #include <stdbool.h>
 
-#include "kvferry.h"
+#include "kvferry_store.h"
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 
 typedef struct Pool Pool;
+typedef struct Store Store;
 
 typedef struct Context {
     PyObject base;
     kvf_context *handle; /* NULL once destroyed, which a view can put off past close() */
     Pool *pools;         /* the open ones, not owned */
+    Store *stores; /* the same */
     size_t calls;        /* library calls that are running without the interpreter lock */
     size_t in_flight;
     unsigned forks; /* fork_count when it was made */
@@ -98,6 +100,7 @@ bool context_check_open(const Context *context);
 PyThreadState *context_begin_call(Context *context);
 void context_end_call(Context *context, PyThreadState *thread);
 void context_destroy_if_unused(Context *context);
+PyObject *name_counters(const char *(*name)(uint32_t), const uint64_t *values, uint32_t count);
 
 /* ---- pool.c ---- */
 
@@ -113,6 +116,7 @@ bool tickets_init(void);
 /* Made before the submit, so that nothing can fail between the submit and ticket_track. */
 PyObject *ticket_new(void);
 void ticket_track(PyObject *object, kvf_ticket *handle, void *stream, const Cargo *cargo);
+void ticket_track_request(PyObject *object, kvf_store_ticket *request, const Cargo *cargo);
 uint64_t tickets_issued(void);
 bool tickets_pending_before(const Context *context, uint64_t serial);
 /* Lets go of the cargo of finished copies. */
@@ -146,6 +150,12 @@ bool copy_init(void);
 PyObject *context_copy(Context *context, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t count,
                              PyObject *names);
+
+/* ---- store.c ---- */
+
+bool store_init(PyObject *module);
+/* Closes all of them. False, with an exception, if one had lost a block. */
+bool stores_close(Context *context);
 
 /* ---- dlpack.c ---- */
 

@@ -156,8 +156,9 @@ static PyObject *context_close(Context *context, PyObject *Py_UNUSED(args))
     if (!wait_until_below(&context->calls, 1) || !wait_until_below(&context->in_flight, 1)) {
         return NULL;
     }
+    bool ok = stores_close(context);
     release_pools_without_views(context);
-    bool ok = report_unread_error(context);
+    ok = ok && report_unread_error(context);
     context->drained = true;
     context_destroy_if_unused(context);
     return none_if(ok);
@@ -182,6 +183,19 @@ static PyObject *context_info(Context *context, PyObject *Py_UNUSED(args))
     return fields;
 }
 
+PyObject *name_counters(const char *(*name)(uint32_t), const uint64_t *values, uint32_t count)
+{
+    PyObject *counters = PyDict_New();
+    for (uint32_t i = 0; counters && i < count && name(i); i++) {
+        PyObject *value = PyLong_FromUnsignedLongLong(values[i]);
+        if (!value || PyDict_SetItemString(counters, name(i), value) != 0) {
+            Py_CLEAR(counters);
+        }
+        Py_XDECREF(value);
+    }
+    return counters;
+}
+
 static PyObject *context_counters(Context *context, PyObject *Py_UNUSED(args))
 {
     uint64_t values[128];
@@ -191,15 +205,7 @@ static PyObject *context_counters(Context *context, PyObject *Py_UNUSED(args))
     PyThreadState *thread = context_begin_call(context);
     kvf_status status = kvf_context_counters(context->handle, values, LENGTH(values));
     context_end_call(context, thread);
-    PyObject *counters = succeeded(status) ? PyDict_New() : NULL;
-    for (uint32_t i = 0; counters && i < LENGTH(values) && kvf_counter_name(i); i++) {
-        PyObject *value = PyLong_FromUnsignedLongLong(values[i]);
-        if (!value || PyDict_SetItemString(counters, kvf_counter_name(i), value) != 0) {
-            Py_CLEAR(counters);
-        }
-        Py_XDECREF(value);
-    }
-    return counters;
+    return succeeded(status) ? name_counters(kvf_counter_name, values, LENGTH(values)) : NULL;
 }
 
 static PyObject *context_device_info(Context *context, PyObject *args)

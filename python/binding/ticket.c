@@ -7,6 +7,7 @@ enum { FEWEST_TO_SWEEP = 32 };
 typedef struct Ticket {
     PyObject base;
     kvf_ticket *handle;
+    kvf_store_ticket *request; /* a store's, instead of the handle */
     struct Ticket *older, *newer;
     Cargo cargo; /* its context is NULL once the ticket has left the list */
     void *stream;
@@ -48,6 +49,24 @@ void ticket_track(PyObject *object, kvf_ticket *handle, void *stream, const Carg
     listed++;
 }
 
+void ticket_track_request(PyObject *object, kvf_store_ticket *request, const Cargo *cargo)
+{
+    ((Ticket *)object)->request = request;
+    ticket_track(object, NULL, NULL, cargo);
+}
+
+static kvf_status query_either(const Ticket *ticket, kvf_ticket_info *info)
+{
+    return ticket->request ? kvf_store_ticket_query(ticket->request, info)
+                           : kvf_ticket_query(ticket->handle, info);
+}
+
+static kvf_status wait_for_either(const Ticket *ticket, int64_t timeout_ns)
+{
+    return ticket->request ? kvf_store_ticket_wait(ticket->request, timeout_ns)
+                           : kvf_ticket_wait(ticket->handle, timeout_ns);
+}
+
 static void let_go(PyObject *object, bool would_stall)
 {
     if (would_stall && Py_REFCNT(object) == 1 && PyList_Append(leftovers, object) != 0) {
@@ -84,7 +103,7 @@ static void unlist(Ticket *ticket, bool may_stall)
 static bool is_running(const Ticket *ticket)
 {
     kvf_ticket_info info = {.size = sizeof info};
-    return ticket->forks == fork_count && kvf_ticket_query(ticket->handle, &info) == KVF_OK &&
+    return ticket->forks == fork_count && query_either(ticket, &info) == KVF_OK &&
            info.status == KVF_PENDING;
 }
 
@@ -172,6 +191,7 @@ static void ticket_dealloc(Ticket *ticket)
     if (ticket->handle && ticket->forks == fork_count) {
         kvf_ticket_release(ticket->handle);
     }
+    kvf_store_ticket_release(ticket->request);
     free_object((PyObject *)ticket);
 }
 
@@ -190,7 +210,7 @@ static bool query(Ticket *ticket, kvf_ticket_info *info)
         return false;
     }
     PyThreadState *thread = PyEval_SaveThread();
-    kvf_status status = kvf_ticket_query(ticket->handle, info);
+    kvf_status status = query_either(ticket, info);
     PyEval_RestoreThread(thread);
     if (status == KVF_OK && info->status != KVF_PENDING) {
         unlist(ticket, false);
@@ -233,7 +253,7 @@ static PyObject *ticket_wait(Ticket *ticket, PyObject *args, PyObject *keywords)
     kvf_status status;
     do {
         PyThreadState *thread = PyEval_SaveThread();
-        status = kvf_ticket_wait(ticket->handle, next_slice(deadline));
+        status = wait_for_either(ticket, next_slice(deadline));
         PyEval_RestoreThread(thread);
     } while (status == KVF_PENDING && keep_waiting(deadline, timeout));
     if (status == KVF_PENDING) {

@@ -11,6 +11,7 @@ from kvferry._errors import (
     FileError,
     ForkedError,
     InvalidError,
+    MissError,
     NoMemoryError,
     RangeError,
     UnavailableError,
@@ -18,6 +19,7 @@ from kvferry._errors import (
 )
 from kvferry._native import Ticket
 from kvferry._pool import Pool, View
+from kvferry._store import Store, prefix_keys
 from kvferry._streams import NO_STREAM
 from kvferry._types import AddressInfo, ContextInfo, DeviceInfo, PathInfo, Plane, PoolInfo, Spans
 
@@ -37,6 +39,7 @@ __all__ = [
     "FileError",
     "ForkedError",
     "InvalidError",
+    "MissError",
     "NoMemoryError",
     "PathInfo",
     "Plane",
@@ -44,10 +47,12 @@ __all__ = [
     "PoolInfo",
     "RangeError",
     "Spans",
+    "Store",
     "Ticket",
     "UnavailableError",
     "View",
     "WaitTimeoutError",
+    "prefix_keys",
 ]
 
 _native.connect_hooks()

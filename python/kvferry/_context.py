@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from kvferry import _native
 from kvferry._arrays import describe, is_array, plane_of
-from kvferry._errors import Error, InvalidError, choice, logger, unsigned
+from kvferry._errors import Error, InvalidError, choice, close_after_block, logger, unsigned
 from kvferry._pool import Pool
 from kvferry._types import (
     C_PLANE,
@@ -121,11 +121,7 @@ class Context(_native.Context):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        try:
-            self.close()
-        except Error:
-            if kind is None:  # else it would hide the exception that ended the block
-                raise
+        close_after_block(self.close, kind)
 
     def pool(
         self,

@@ -3,7 +3,7 @@
 import logging
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 logger = logging.getLogger("kvferry")
@@ -60,6 +60,10 @@ class DamagedError(Error):
     """An item of a packed pool does not unpack."""
 
 
+class MissError(Error, LookupError):
+    """A store lacks a block, or found it damaged."""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: WaitTimeoutError,
     2: InvalidError,
@@ -72,6 +76,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     9: CaptureError,
     10: ForkedError,
     11: DamagedError,
+    12: MissError,
 }
 
 
@@ -81,6 +86,14 @@ def make_error(status: int, message: str, os_error: int, failed: list[int] | Non
     if os_error and isinstance(error, OSError):
         error.errno = os_error
     return error
+
+
+def close_after_block(close: Callable[[], None], raised: type[BaseException] | None) -> None:
+    try:
+        close()
+    except Error:
+        if raised is None:  # else it would hide the exception that ended the block
+            raise
 
 
 def log(level: int, message: bytes) -> None:

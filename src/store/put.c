@@ -7,8 +7,8 @@ static bool keep_existing(kvf_store *store, const kvf_key *key)
 {
     uint32_t slot = kvf_table_find(&store->host, key);
     if (slot != KVF_NO_SLOT && !kvf_slot_is(&store->host, slot, KVF_SLOT_FETCHED)) {
-        if (store->remote != NULL && !kvf_slot_is(&store->host, slot, KVF_SLOT_FILLING)) {
-            kvf_write_enqueue(store, slot); /* the server may have been down */
+        if (!kvf_slot_is(&store->host, slot, KVF_SLOT_FILLING)) {
+            kvf_write_enqueue(store, slot); /* a lower tier may have dropped it, or failed */
         }
         return true;
     }

@@ -1,0 +1,163 @@
+"""The prefix store: keyed blocks in host memory, on disk, and on Valkey or Redis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from kvferry import _native, _streams
+from kvferry._context import Context, Like, _encode, _pack, _planes_like
+from kvferry._errors import InvalidError, close_after_block, unsigned
+from kvferry._pool import Pool
+from kvferry._types import Integers, Path
+
+Keys: TypeAlias = Sequence[bytes | str]
+"""A key of 32 bytes is used as it is. Any other is hashed, and text is UTF-8."""
+
+_Store = TypeVar("_Store", bound="Store")
+
+_NO_KERNELS = 2  # as in kvferry.h
+
+
+def _as_bytes(name: str, value: object) -> bytes:
+    """The message leaves the value out, since it may be a secret."""
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise InvalidError(f"{name} must be text or bytes, not {type(value).__name__}")
+
+
+def _as_c_string(name: str, value: object) -> bytes | None:
+    encoded = None if value is None else _as_bytes(name, value)
+    if encoded and b"\0" in encoded:
+        raise InvalidError(f"{name} has a zero byte in it")
+    return encoded
+
+
+def _on_host(values: Any) -> Any:
+    return values.cpu() if getattr(values, "is_cuda", False) else values
+
+
+def _plane_range(planes: range | int | None) -> tuple[int, int]:
+    if planes is None:
+        return 0, 0
+    if not isinstance(planes, range):
+        return unsigned("planes", planes, 32), 1
+    if planes.step != 1 or not planes:
+        raise InvalidError(f"planes must have step 1 and not be empty, not {planes}")
+    return unsigned("planes.start", planes.start, 32), unsigned("planes.stop", planes.stop, 32) - planes.start
+
+
+def prefix_keys(token_ids: Integers, page_tokens: int, *, salt: bytes | str = b"") -> list[bytes]:
+    """A key for each full page, which stands for the salt and every token up to the page's end."""
+    return _native.prefix_keys(
+        _on_host(token_ids), unsigned("page_tokens", page_tokens, 32), _as_bytes("salt", salt)
+    )
+
+
+class Store(_native.Store):
+    """Blocks by key, in up to three tiers. It gives the right bytes or a miss.
+
+    A block is an item of `like`, over all planes. `namespace` must name whatever else decides what
+    its bytes mean: the model, its dtype and the rank. docs/store.md has the rest.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        like: Like,
+        *,
+        namespace: bytes | str,
+        host_bytes: int = 0,
+        path: Path | None = None,
+        disk_bytes: int = 0,
+        remote: str | None = None,
+        password: bytes | str | None = None,
+        tls_ca_file: Path | None = None,
+        tls_cert_file: Path | None = None,
+        tls_key_file: Path | None = None,
+        remote_timeout: float = 2.0,
+        threads: int = 0,
+        device: int | None = None,
+    ) -> None:
+        if not isinstance(context, Context):
+            raise InvalidError(f"context must be a kvferry.Context, not {context!r:.80}")
+        if not isinstance(remote_timeout, int | float) or not 0 < remote_timeout <= 3600:
+            raise InvalidError(
+                f"remote_timeout must be over 0 and at most 3600 s, not {remote_timeout!r:.80}"
+            )
+        if device is None and isinstance(like, Pool):
+            device = like._layout.device
+        files = [None if file is None else _encode(file) for file in (path, tls_ca_file, tls_cert_file, tls_key_file)]
+        self._open(
+            context,
+            b"".join([_pack(plane, i) for i, plane in enumerate(_planes_like(like))]),
+            -1 if device is None else unsigned("device", device, 31),
+            _as_bytes("namespace", namespace),
+            unsigned("host_bytes", host_bytes),
+            unsigned("disk_bytes", disk_bytes),
+            math.ceil(remote_timeout * 1e9),
+            unsigned("threads", threads, 32),
+            files[0],
+            _as_c_string("remote", remote),
+            _as_c_string("password", password),
+            *files[1:],
+        )
+        self._has_streams = context.info().accelerator is not None
+
+    def put(
+        self, keys: Keys, src: Pool, ids: Integers, *, stream: object = None, kernels: bool = True
+    ) -> _native.Ticket:
+        """Enqueue the copy of item ids[i] into the store as keys[i], in the order of the stream.
+
+        A key that is present costs no copy, so pass a prompt's keys from the first on.
+        """
+        return self._request(False, keys, src, ids, None, stream, kernels)
+
+    def get(
+        self,
+        keys: Keys,
+        dst: Pool,
+        ids: Integers,
+        *,
+        planes: range | int | None = None,
+        stream: object = None,
+        kernels: bool = True,
+    ) -> _native.Ticket:
+        """Enqueue the copy of block keys[i] to item ids[i], after the stream's earlier work.
+
+        Only the ticket says when it is over. A miss fails its position and leaves its item alone.
+        """
+        return self._request(True, keys, dst, ids, planes, stream, kernels)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until the earlier puts are in every tier, and raise the first failure to keep one."""
+        self._flush().wait(timeout)
+
+    def _request(
+        self,
+        gets: bool,
+        keys: Keys,
+        pool: Pool,
+        ids: Integers,
+        planes: range | int | None,
+        stream: object,
+        kernels: bool,
+    ) -> _native.Ticket:
+        if not isinstance(pool, Pool):
+            raise InvalidError(f"the pool must be a kvferry.Pool, not {pool!r:.80}")
+        if stream is not None:
+            handle = _streams.handle(stream)
+        elif self._has_streams:
+            device = pool._layout.device if pool.place == "device" else None
+            handle = _streams.current(-1 if device is None else device)
+        else:
+            handle = 0
+        flags = 0 if kernels else _NO_KERNELS
+        return self._submit(gets, keys, pool, _on_host(ids), *_plane_range(planes), handle, flags)
+
+    def __enter__(self: _Store) -> _Store:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        close_after_block(self.close, kind)

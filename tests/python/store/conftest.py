@@ -1,0 +1,23 @@
+import contextlib
+
+import pytest
+
+from servers import Server
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts servers, which end with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*options, **settings):
+            server = Server(tmp_path, *options, **settings)
+            stack.callback(server.kill)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store"

@@ -1,0 +1,249 @@
+"""The directory: its format, damage, kills, refusals and the command."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from xxhash import xxh3_64_intdigest as xxh3
+
+import kvferry
+from blocks import SIZES, Shelf, content, names
+from support import ROOT, run_python, run_script
+
+HERE = Path(__file__).resolve().parent
+COMMAND = Path(os.environ.get("KVF_BUILD", ROOT / "build")).resolve() / "kvferry"
+FIXTURE = HERE / "format-1"
+FIXTURE_KEYS = kvferry.prefix_keys(range(24), 4, salt="fixture")
+KEYS = names("k", 8)
+BLOCK = sum(SIZES)
+
+
+@pytest.fixture
+def written(ctx, path):
+    """A closed store in which slot i holds KEYS[i]."""
+    with Shelf(ctx, 8, 8, path=path) as shelf:
+        shelf.put(KEYS)
+    return path
+
+
+def files_of(path):
+    return {file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in path.iterdir()}
+
+
+def patch(file, offset, change):
+    data = bytearray(file.read_bytes())
+    data[offset] ^= change
+    file.write_bytes(data)
+
+
+def command(*arguments, status=0):
+    result = subprocess.run([COMMAND, "store", *arguments], capture_output=True, text=True, check=False)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def test_a_store_of_format_1_opens(ctx, path):
+    """The fixture is never written again: every later version must pass this."""
+    shutil.copytree(FIXTURE, path)
+    with Shelf(ctx, 0, 8, path=path, namespace="fixture") as shelf:
+        assert shelf.get(FIXTURE_KEYS) == FIXTURE_KEYS[:2] + FIXTURE_KEYS[3:]
+        assert shelf.counters()["damaged"] == 0
+
+
+def test_the_files_and_the_remote_values_are_as_specified(ctx, path, serve):
+    server = serve()
+    with Shelf(ctx, 8, 8, path=path, namespace="name", remote=server.url) as shelf:
+        shelf.put(FIXTURE_KEYS)
+    header = b"KVFSTORE" + struct.pack("<4I3Q", 1, 0, 3, 4, *SIZES) + b"name"
+    header += struct.pack("<Q", xxh3(header))
+    identity = hashlib.sha256(header).digest()
+    index = blocks = b""
+    for slot, key in enumerate(FIXTURE_KEYS):
+        block = content(key, BLOCK).tobytes()
+        envelope = struct.pack("<Q2I", xxh3(block, xxh3(identity + key)), BLOCK, 0)
+        record = key + envelope + struct.pack("<Q", len(FIXTURE_KEYS) - slot)
+        seed = (int.from_bytes(identity[:8], "little") + slot) % 2**64
+        index += record + struct.pack("<Q", xxh3(record, seed))
+        blocks += block
+        assert server("GET", f"kvferry:{identity[:16].hex()}:{key.hex()}") == envelope + block
+    found = {name: data for name, (data, _) in files_of(path).items()}
+    assert found == {"kvferry.header": header, "kvferry.index": index, "kvferry.blocks": blocks}
+
+
+def test_files_are_private_whatever_the_umask(ctx, path):
+    previous = os.umask(0)
+    try:
+        Shelf(ctx, 0, 8, path=path).close()
+    finally:
+        os.umask(previous)
+    assert [file.stat().st_mode & 0o777 for file in [path, *path.iterdir()]] == [0o700] + 3 * [0o600]
+
+
+def swap_blocks(path):
+    data = (path / "kvferry.blocks").read_bytes()
+    (path / "kvferry.blocks").write_bytes(data[BLOCK : 2 * BLOCK] + data[:BLOCK] + data[2 * BLOCK :])
+
+
+DAMAGE = {
+    "a bit of a block": (lambda p: patch(p / "kvferry.blocks", 3 * BLOCK + 700, 1), [3]),
+    "swapped blocks": (swap_blocks, [0, 1]),
+    "a bit of a key": (lambda p: patch(p / "kvferry.index", 2 * 64 + 5, 4), [2]),
+    "a bit of a stamp": (lambda p: patch(p / "kvferry.index", 4 * 64 + 55, 128), [4]),
+    "cut blocks": (lambda p: os.truncate(p / "kvferry.blocks", 6 * BLOCK + 1), [6, 7]),
+    "a cut index": (lambda p: os.truncate(p / "kvferry.index", 7 * 64 + 40), [7]),
+    "no blocks": (lambda p: (p / "kvferry.blocks").unlink(), list(range(8))),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_damage_costs_only_its_blocks_and_heals(ctx, written, name, caplog):
+    damage, lost = DAMAGE[name]
+    damage(written)
+    before = files_of(written)
+    report = json.loads(command("verify", written, "--json", status=1).stdout)
+    assert report["damaged_records"] + report["damaged_blocks"] == len(lost)
+    assert files_of(written) == before
+    sound = [key for i, key in enumerate(KEYS) if i not in lost]
+    with Shelf(ctx, 0, 8, path=written) as shelf:
+        assert shelf.get(KEYS) == sound
+        assert shelf.present(KEYS) == sound
+        assert shelf.counters()["damaged"] == len(lost)
+    assert "damaged" in caplog.text
+    command("verify", written)
+    with Shelf(ctx, 0, 8, path=written) as shelf:
+        shelf.put(KEYS)
+        shelf.flush()
+        assert shelf.get(KEYS) == KEYS
+
+
+def test_a_file_that_is_cut_while_open_gives_misses(ctx, written):
+    with Shelf(ctx, 0, 8, path=written) as shelf:
+        os.truncate(written / "kvferry.blocks", 5 * BLOCK + 9)
+        assert shelf.get(KEYS) == KEYS[:5]
+        assert "keys[5] is a miss: its block is damaged" in shelf.miss
+
+
+def test_a_server_stands_in_for_a_damaged_block(ctx, path, serve):
+    with Shelf(ctx, 0, 8, path=path, remote=serve().url) as shelf:
+        shelf.put(KEYS)
+        shelf.flush()
+        patch(path / "kvferry.blocks", 0, 1)
+        assert shelf.get(KEYS) == KEYS
+        assert shelf.counters()["remote_hits"] == 1
+    assert json.loads(command("verify", path, "--json").stdout)["blocks"] == 8
+
+
+def rewrite_header(path, offset, value):
+    header = bytearray((path / "kvferry.header").read_bytes()[:-8])
+    struct.pack_into("<I", header, offset, value)
+    (path / "kvferry.header").write_bytes(header + struct.pack("<Q", xxh3(header)))
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "words"),
+    [
+        (None, {"sizes": (132, 584)}, "3 planes and not 2"),
+        (None, {"sizes": (132, 8, 584)}, "plane 1 has 584 bytes and not 8"),
+        (None, {"namespace": "other"}, 'namespace "test", not "other"'),
+        (lambda p: rewrite_header(p, 8, 2), {}, "version 2, which is newer"),
+        (lambda p: rewrite_header(p, 12, 99), {}, "encoding 99"),
+        (lambda p: rewrite_header(p, 16, 1 << 31), {}, "header is damaged"),
+        (lambda p: patch(p / "kvferry.header", 30, 1), {}, "header is damaged"),
+        (lambda p: os.truncate(p / "kvferry.header", 0), {}, "header is damaged"),
+        (lambda p: (p / "kvferry.header").unlink(), {}, "no kvferry.header"),
+    ],
+)
+def test_another_store_is_refused_and_left_untouched(ctx, written, change, settings, words):
+    if change:
+        change(written)
+    before = files_of(written)
+    with pytest.raises(kvferry.Error, match=words) as caught:
+        Shelf(ctx, 0, 2, path=written, **settings)
+    assert str(written) in str(caught.value)
+    assert files_of(written) == before
+
+
+def test_a_link_or_a_file_in_the_way_is_refused(ctx, tmp_path, written):
+    other = tmp_path / "other"
+    other.write_text("kept")
+    (written / "kvferry.blocks").unlink()
+    (written / "kvferry.blocks").symlink_to(other)
+    for path in (written, other, tmp_path / "no" / "parent"):
+        with pytest.raises(kvferry.FileError, match="cannot"):
+            Shelf(ctx, 0, 8, path=path)
+    assert other.read_text() == "kept"
+
+
+def test_a_directory_has_one_user_at_a_time(ctx, written):
+    script = f"""
+        import sys, kvferry
+        try:
+            kvferry.Store(kvferry.Context(accelerator="none"), {SIZES}, namespace="test",
+                          path=sys.argv[1], disk_bytes=1000)
+        except kvferry.UnavailableError as error:
+            print(error)
+    """
+    with Shelf(ctx, 0, 8, path=written) as shelf:
+        assert "in use" in run_script(script, written).stdout
+        assert "in use" in command("verify", written, status=1).stderr
+        assert "blocks           8\n" in command("stat", written).stdout
+        assert shelf.get(KEYS) == KEYS
+
+
+def test_recency_and_deletes_outlast_a_restart_and_the_capacity_may_change(ctx, written):
+    with Shelf(ctx, 0, 8, path=written) as shelf:
+        shelf.get(KEYS[6:])
+        shelf.delete(KEYS[:1])
+    with Shelf(ctx, 0, 9, path=written) as shelf:
+        shelf.put(names("new", 4))
+        shelf.flush()
+        assert shelf.present(KEYS) == KEYS[1:4] + KEYS[6:]
+    with Shelf(ctx, 0, 3, path=written) as shelf:
+        assert shelf.get(KEYS) == KEYS[1:3]
+    assert (written / "kvferry.blocks").stat().st_size == 3 * BLOCK
+
+
+def test_a_full_disk_loses_only_what_does_not_fit(ctx, path):
+    script = f"""
+        import resource, sys
+        sys.path.insert(0, {str(HERE)!r})
+        import kvferry
+        from blocks import Shelf, names
+        keys = names("k", 8)
+        shelf = Shelf(kvferry.Context(accelerator="none"), 8, 8, path=sys.argv[1])
+        most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5 * shelf.block + 100, most))
+        shelf.put(keys)
+        try:
+            shelf.flush()
+        except kvferry.FileError as error:
+            print(error.errno, shelf.counters()["disk_blocks"], len(shelf.get(keys)))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+        shelf.put(keys[:6])
+        shelf.close()
+    """
+    assert run_script(script, path).stdout.split() == [str(errno.EFBIG), "5", "8"]
+    with Shelf(ctx, 0, 8, path=path) as shelf:
+        assert shelf.get(KEYS) == KEYS[:6]
+
+
+def test_200_random_kills_serve_no_wrong_byte_and_lose_nothing_flushed(path):
+    flushed_batches_checked = int(run_python(HERE / "killed_writer.py", path, timeout=600).stdout)
+    assert flushed_batches_checked > 200
+
+
+def test_the_command_describes_a_store(written, tmp_path):
+    report = json.loads(command("stat", written, "--json").stdout)
+    assert report.pop("allocated_bytes") > 0
+    sound = {"damaged_records": 0, "damaged_blocks": 0}
+    assert report == {"namespace": "test", "format": 1, "planes": 3, "block_bytes": BLOCK, "blocks": 8, **sound}
+    assert "kvferry.header" in command("stat", tmp_path, status=1).stderr
+    assert "needs a directory" in command("verify", status=2).stderr
+    assert "usage" in command("repair", written, status=2).stderr
+    assert "usage: kvferry store stat" in command("stat", "--help").stdout
