@@ -82,6 +82,11 @@ kvf_add_suite(disk_faults fake gpu SOURCES support/disk.c
 if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
   target_compile_definitions(test_disk_faults PRIVATE KVF_HAVE_URING)
 endif()
+if(KVF_HAVE_STORE)
+  kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
+  kvf_add_suite(store_model none SOURCES store/support.c)
+  kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
+endif()
 
 add_test(NAME library_never_prints_exits_or_aborts
          COMMAND ${CMAKE_NM} --dynamic --undefined-only $<TARGET_FILE:kvferry>)

@@ -2,8 +2,14 @@
  * checksums and copies overlap, and a block reaches the caller's pool only after its check. */
 #include "store/store.h"
 
+/* A server builds every reply that it is asked for at once, and Redis loses two thirds of its speed
+ * when they pass some 16 MiB. So little is asked of each at a time, over several connections. */
+#define WINDOW_BYTES (12 * KVF_MIB)
+#define CONNECTION_BYTES (2 * KVF_MIB)
+
 typedef struct batch {
     uint32_t count;
+    uint32_t in_window; /* those that only a server can have */
     kvf_hold holds[KVF_MAX_BATCH]; /* host slots */
     uint32_t disk_slots[KVF_MAX_BATCH];
     kvf_errand errands[KVF_MAX_BATCH];
@@ -108,13 +114,27 @@ static bool collect_followed(kvf_store *store, kvf_store_ticket *request)
     return following->next > first;
 }
 
+/* How many blocks this worker may ask of the servers now. */
+static uint64_t open_window(const kvf_store *store)
+{
+    if (store->remote == NULL) {
+        return UINT64_MAX;
+    }
+    uint64_t block_bytes = store->schema.block_bytes;
+    uint64_t window = kvf_max(WINDOW_BYTES / block_bytes, 2) * kvf_remote_servers(store->remote);
+    uint64_t part = kvf_max(kvf_divide_up(window, store->worker_count), CONNECTION_BYTES / block_bytes);
+    return window > store->in_window ? kvf_min(window - store->in_window, part) : 0;
+}
+
 /* Tiers are searched again, as blocks have come and gone since the submit. */
 static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *taken)
 {
     kvf_holds *wanted = &request->wanted;
     uint32_t first = wanted->next;
     uint64_t share = kvf_min(kvf_divide_up(wanted->count, store->worker_count), store->batch_blocks);
-    while (wanted->next < wanted->count && taken->count < share && kvf_table_has_room(&store->host)) {
+    uint64_t window = open_window(store);
+    while (wanted->next < wanted->count && taken->count < share && kvf_table_has_room(&store->host) &&
+           (taken->in_window < window || wanted->holds[wanted->next].slot != KVF_NO_SLOT)) {
         uint32_t position = next_wanted(store, request);
         if (take_from_host(store, request, position) ||
             !find_below(store, request, position, &taken->disk_slots[taken->count])) {
@@ -123,9 +143,11 @@ static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *take
         const kvf_key *key = &request->keys[position];
         uint32_t slot = kvf_table_claim(&store->host, key, request->first_stamp - position, UINT64_MAX);
         store->host.slots[slot].flags |= KVF_SLOT_FETCHED;
+        taken->in_window += taken->disk_slots[taken->count] == KVF_NO_SLOT;
         taken->holds[taken->count] = (kvf_hold){position, slot};
         taken->errands[taken->count++] = (kvf_errand){key, kvf_slot_memory(store, slot), 0, KVF_ABSENT};
     }
+    store->in_window += taken->in_window;
     return wanted->next > first;
 }
 
@@ -196,7 +218,7 @@ static void deliver(kvf_store *store, kvf_store_ticket *request, const batch *ta
 bool kvf_get_advance(kvf_store *store, kvf_store_ticket *request)
 {
     batch taken;
-    taken.count = 0;
+    taken.count = taken.in_window = 0;
     request->open++; /* it must outlast its last position */
     bool advanced = collect_followed(store, request) || claim_batch(store, request, &taken);
     kvf_move_start(store, request);
@@ -205,6 +227,7 @@ bool kvf_get_advance(kvf_store *store, kvf_store_ticket *request)
         pthread_mutex_unlock(&store->lock);
         fetch(store, &taken);
         pthread_mutex_lock(&store->lock);
+        store->in_window -= taken.in_window;
         if (taken.remote_trouble.status != KVF_OK) {
             kvf_set_error("%s", taken.remote_trouble.message);
             kvf_store_complain(store, KVF_TALLY_REMOTE_ERRORS, 1);

@@ -142,6 +142,7 @@ struct kvf_store {
     bool host_keeps;
     kvf_disk *disk;     /* NULL: none */
     kvf_remote *remote; /* NULL: none */
+    uint64_t in_window; /* blocks that are being asked of servers */
     uint64_t clock;     /* the latest stamp */
 
     TAILQ_HEAD(, kvf_store_ticket) requests; /* in submit order */

@@ -123,6 +123,17 @@ static kvf_status read_map(kvf_cluster *cluster, uint32_t node, kvf_link *link)
     return kvf_resp_slots(&link->resp, &reply, &cluster->nodes[node]->endpoint, assign, cluster);
 }
 
+static uint32_t count_owners(const kvf_cluster *cluster)
+{
+    uint32_t seen[KVF_MAX_NODES / 32] = {0};
+    uint32_t count = 0;
+    for (uint32_t slot = 0; slot < KVF_HASH_SLOTS; slot++) {
+        count += !kvf_bit(seen, cluster->owners[slot]);
+        kvf_set_bit(seen, cluster->owners[slot]);
+    }
+    return count;
+}
+
 static kvf_status consult(kvf_cluster *cluster, uint32_t node)
 {
     kvf_link link;
@@ -133,6 +144,7 @@ static kvf_status consult(kvf_cluster *cluster, uint32_t node)
     pthread_mutex_lock(&cluster->lock);
     cluster->nodes[node]->failed = status != KVF_OK;
     cluster->nodes[node]->silent = link.socket.timed_out;
+    cluster->owner_count = count_owners(cluster);
     pthread_mutex_unlock(&cluster->lock);
     return status == KVF_OK ? KVF_OK : kvf_cluster_name(cluster, node, status);
 }

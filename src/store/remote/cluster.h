@@ -25,6 +25,7 @@ typedef struct kvf_cluster {
     kvf_node *nodes[KVF_MAX_NODES];
     uint32_t node_count;
     uint16_t owners[KVF_HASH_SLOTS];
+    _Atomic uint32_t owner_count;
     bool stale, stopping;
 
     pthread_t keeper;

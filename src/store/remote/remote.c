@@ -328,6 +328,11 @@ kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_errand *errands
     return status;
 }
 
+uint32_t kvf_remote_servers(const kvf_remote *remote)
+{
+    return remote->cluster.owner_count;
+}
+
 kvf_status kvf_remote_open(const kvf_store_desc *desc, const kvf_schema *schema, kvf_remote **remote)
 {
     if (schema->block_bytes + KVF_ENVELOPE_BYTES > MAX_VALUE_BYTES) {

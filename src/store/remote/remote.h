@@ -31,6 +31,9 @@ kvf_status kvf_remote_open(const kvf_store_desc *desc, const kvf_schema *schema,
                            kvf_remote **remote);
 void kvf_remote_close(kvf_remote *remote);
 
+/* How many servers own keys, as last heard. It takes no lock. */
+uint32_t kvf_remote_servers(const kvf_remote *remote);
+
 /* Sets every outcome, and fails if any is UNANSWERED. */
 kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_errand *errands, uint32_t count);
 

@@ -1,0 +1,120 @@
+"""A server on loopback, and other ways to read its values. Each hands every value to `take`."""
+
+import contextlib
+import ctypes
+import ctypes.util
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import redis
+
+HOST = "127.0.0.1"
+DEPTHS = (1, 4)
+CONNECTIONS = (1, 2, 4)
+
+Take = Callable[[int, Any], object]
+Batches = list[range]
+Reader = Callable[[Batches, Take], None]
+
+
+@contextlib.contextmanager
+def server(program: str) -> Iterator[int]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    options = ["--bind", HOST, "--port", str(port), "--save", ""]
+    with subprocess.Popen([program, *options], stdout=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(ConnectionError), socket.create_connection((HOST, port)):
+                    break
+                time.sleep(0.02)
+            yield port
+        finally:
+            process.kill()
+
+
+def bare_socket(port: int, names: list[bytes], value_bytes: int, memory: memoryview) -> Reader:
+    """It knows the size of each reply, and neither parses nor checks it."""
+    peer = socket.create_connection((HOST, port))
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    head = len(b"$%d\r\n" % value_bytes)
+    size = head + value_bytes + 2
+
+    def read(batches: Batches, take: Take) -> None:
+        for batch in batches:
+            peer.sendall(b"".join(b"GET %s\r\n" % names[i] for i in batch))
+            peer.recv_into(memory[batch.start * size : batch.stop * size], 0, socket.MSG_WAITALL)
+            for i in batch:
+                take(i, memory[i * size + head : (i + 1) * size - 2])
+
+    return read
+
+
+def redis_py(port: int, names: list[bytes]) -> Reader:
+    client = redis.Redis(HOST, port, socket_read_size=1 << 20)
+
+    def read(batches: Batches, take: Take) -> None:
+        for batch in batches:
+            pipeline = client.pipeline(transaction=False)
+            for i in batch:
+                pipeline.get(names[i])
+            for i, value in zip(batch, pipeline.execute(), strict=True):
+                take(i, value)
+
+    return read
+
+
+def hiredis(port: int, names: list[bytes], value_bytes: int, memory: memoryview, library: ctypes.CDLL) -> Reader:
+    """It copies each value from the reply that hiredis allocates to its place, as a store must."""
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    library.redisConnect.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.redisConnect(HOST.encode(), port))
+    text_at = 4 if hasattr(library, "redisSetPushCallback") else 3  # 1.0 added a field
+    reply = ctypes.POINTER(ctypes.c_uint64)()
+
+    def read(batches: Batches, take: Take) -> None:
+        for batch in batches:
+            for i in batch:
+                library.redisAppendCommand(context, b"GET %s", names[i])
+            for i in batch:
+                if library.redisGetReply(context, ctypes.byref(reply)) != 0:
+                    raise ConnectionError("hiredis got no reply")
+                ctypes.memmove(start + i * value_bytes, reply[text_at], value_bytes)
+                library.freeReplyObject(reply)
+                take(i, memory[i * value_bytes : (i + 1) * value_bytes])
+
+    return read
+
+
+def baselines(
+    port: int, names: list[bytes], value_bytes: int, hiredis_path: str | None
+) -> dict[str, dict[str, Callable[[Take], None]]]:
+    """By client and then by setting, a call that reads every value once."""
+    memory = memoryview(bytearray(len(names) * (value_bytes + 32)))
+    makers = {
+        "bare socket": partial(bare_socket, port, names, value_bytes, memory),
+        "redis-py": partial(redis_py, port, names),
+    }
+    if path := hiredis_path or ctypes.util.find_library("hiredis"):
+        makers["hiredis"] = partial(hiredis, port, names, value_bytes, memory, ctypes.CDLL(path))
+    threads = ThreadPoolExecutor(max(CONNECTIONS))
+
+    def run(readers: list[Reader], depth: int, take: Take) -> None:
+        batches = [range(len(names))[at : at + depth] for at in range(0, len(names), depth)]
+        shares = [batches[i :: len(readers)] for i in range(len(readers))]
+        list(threads.map(lambda read, share: read(share, take), readers, shares))
+
+    found = {}
+    for client, make in makers.items():
+        readers = [make() for _ in range(max(CONNECTIONS))]
+        found[client] = {
+            f"{count} x {depth}": partial(run, readers[:count], depth)
+            for count in CONNECTIONS
+            for depth in DEPTHS
+        }
+    return found

@@ -1,0 +1,133 @@
+/* Gives the same bytes to every parser of the store. Nothing here opens a socket or a file. */
+#include "store/fuzz.h"
+
+#include "store/format.h"
+#include "store/remote/resp.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { REPLIES, REDIRECTIONS, RANGES, URLS, HEADERS };
+
+uint64_t fuzz_reached[5];
+
+typedef struct source {
+    const uint8_t *data;
+    size_t size, piece;
+} source;
+
+static void insist(bool condition)
+{
+    if (!condition) {
+        abort();
+    }
+}
+
+static kvf_status receive(void *state, void *into, size_t capacity, size_t *count)
+{
+    source *from = state;
+    insist(capacity > 0);
+    *count = kvf_min(kvf_min(capacity, from->piece), from->size);
+    memcpy(into, from->data, *count);
+    from->data += *count;
+    from->size -= *count;
+    return *count > 0 ? KVF_OK : KVF_ERROR_UNAVAILABLE;
+}
+
+static uint64_t fold_endpoint(uint64_t sum, const kvf_endpoint *endpoint)
+{
+    size_t length = strnlen(endpoint->host, sizeof endpoint->host);
+    insist(length > 0 && length < sizeof endpoint->host && endpoint->port != 0);
+    return kvf_xxh3(endpoint->host, length, sum + endpoint->port);
+}
+
+static void fold_range(void *sum, uint32_t first, uint32_t last, const kvf_endpoint *owner)
+{
+    insist(first <= last && last < KVF_HASH_SLOTS);
+    *(uint64_t *)sum = fold_endpoint(*(uint64_t *)sum + first + last, owner);
+    fuzz_reached[RANGES]++;
+}
+
+static kvf_status fold_reply(kvf_resp *resp, const kvf_reply *reply, bool as_slots, uint64_t *sum)
+{
+    kvf_endpoint peer = {"peer", 1};
+    *sum = kvf_xxh3(reply->text, strlen(reply->text), *sum + reply->type + (uint64_t)reply->number);
+    if (kvf_reply_redirects(reply, &peer)) {
+        *sum = fold_endpoint(*sum, &peer);
+        fuzz_reached[REDIRECTIONS]++;
+    }
+    if (as_slots && reply->type == KVF_REPLY_ARRAY) {
+        return kvf_resp_slots(resp, reply, &peer, fold_range, sum);
+    }
+    if (reply->type != KVF_REPLY_STRING || reply->number == 0 || reply->number > 1 << 16) {
+        return kvf_resp_skip(resp, reply);
+    }
+    void *exact = malloc((size_t)reply->number);
+    kvf_status status = kvf_resp_read(resp, exact, (uint64_t)reply->number);
+    *sum = status == KVF_OK ? kvf_xxh3(exact, (size_t)reply->number, *sum) : *sum;
+    free(exact);
+    return status == KVF_OK ? kvf_resp_end_string(resp) : status;
+}
+
+/* A sum over all that the parser made of the bytes. */
+static uint64_t read_replies(source from, bool as_slots)
+{
+    kvf_resp resp = {.receive = receive, .source = &from};
+    kvf_reply reply;
+    uint64_t sum = 0;
+    while (kvf_resp_next(&resp, &reply) == KVF_OK && fold_reply(&resp, &reply, as_slots, &sum) == KVF_OK) {
+        fuzz_reached[REPLIES]++;
+        sum++;
+    }
+    return sum;
+}
+
+static void *duplicate(const uint8_t *data, size_t size)
+{
+    void *copy = calloc(size + 1, 1);
+    insist(copy != NULL);
+    return memcpy(copy, data, size);
+}
+
+static void read_url(const uint8_t *data, size_t size)
+{
+    static kvf_url url;
+    char *text = duplicate(data, size);
+    if (kvf_url_parse(&url, text) == KVF_OK) {
+        insist(url.seed_count > 0 && url.seed_count <= KVF_MAX_SEEDS);
+        for (uint32_t i = 0; i < url.seed_count; i++) {
+            fold_endpoint(0, &url.seeds[i]);
+        }
+        fuzz_reached[URLS]++;
+    }
+    free(text);
+}
+
+/* The checksum is made right, or nothing behind it would be reached. */
+static void read_header(const uint8_t *data, size_t size)
+{
+    uint8_t *header = duplicate(data, size);
+    if (size >= 8) {
+        kvf_encode(header + size - 8, kvf_xxh3(header, size - 8, 0), 8);
+    }
+    kvf_schema schema;
+    if (kvf_schema_parse(&schema, header, size) == KVF_OK) {
+        char name[16];
+        kvf_schema_print_name(&schema, name, sizeof name);
+        insist(schema.block_bytes > 0 && kvf_schema_match(&schema, &schema) == KVF_OK);
+        fuzz_reached[HEADERS]++;
+    }
+    kvf_schema_free(&schema);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    /* How the network cuts the bytes must make no difference. */
+    for (int as_slots = 0; as_slots < 2; as_slots++) {
+        insist(read_replies((source){data, size, SIZE_MAX}, as_slots) ==
+               read_replies((source){data, size, 1 + size % 13}, as_slots));
+    }
+    read_url(data, size);
+    read_header(data, size);
+    return 0;
+}
