@@ -46,6 +46,8 @@ typedef struct kvf_store_desc {
     const kvf_plane *planes;
     uint32_t plane_count;
     int32_t device; /* to pin host memory for, or KVF_CURRENT_DEVICE */
+    /* As for a pool. Fewer bytes cross the link; every tier keeps whole slots. */
+    kvf_packing packed;
     /* Whatever else decides what the bytes mean: the model, its dtype, the rank. Any bytes. */
     const void *name_space;
     size_t name_space_bytes;
@@ -123,7 +125,8 @@ typedef struct kvf_store_report {
     size_t size;
     uint32_t format;
     uint32_t plane_count;
-    uint64_t block_bytes;
+    kvf_packing packed;
+    uint64_t block_bytes; /* as stored */
     uint64_t blocks; /* that the index lists, damaged or not */
     uint64_t damaged_records;
     uint64_t damaged_blocks;  /* past the end of their file or, if verified, wrong */

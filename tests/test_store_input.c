@@ -34,7 +34,8 @@ static const kvf_bytes samples[] = {
     SAMPLE("*2\r\n*4\r\n:0\r\n:5460\r\n*4\r\n$9\r\nnode.test\r\n:30001\r\n$2\r\nid\r\n*0\r\n"
            "*2\r\n$1\r\nr\r\n:30004\r\n*3\r\n:5461\r\n:16383\r\n*2\r\n$-1\r\n:30002\r\n"),
     SAMPLE("valkeys://user:p%41ss@[::1]:7000,node.test/3"),
-    SAMPLE("KVFSTORE\1\0\0\0\0\0\0\0\1\0\0\0\2\0\0\0\0\1\0\0\0\0\0\0ns--sum---"),
+    SAMPLE("KVFSTORE\1\0\0\0\0\0\0\0\1\0\0\0\2\0\0\0"
+"\0\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0ns--sum---"),
 };
 
 static size_t mutate(uint8_t *data, size_t size, size_t capacity)

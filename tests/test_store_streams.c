@@ -12,7 +12,8 @@ typedef struct bench {
     model_pool *source, *target;
 } bench;
 
-static const tiers every_way[] = {{.host = ITEMS}, {.disk = 4 * ITEMS}, {.host = ITEMS, .disk = 4 * ITEMS}};
+static const tiers every_way[] = {{.host = ITEMS}, {.disk = 4 * ITEMS}, {.host = ITEMS, .disk = 4 * ITEMS},
+{.disk = 4 * ITEMS, .packed = KVF_PACKING_BF16}};
 
 static bench set_up(tiers shape)
 {

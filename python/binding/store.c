@@ -125,8 +125,8 @@ static PyObject *store_open(Store *store, PyObject *args)
     kvf_store_desc desc = {.size = sizeof desc, .log = log_record};
     Context *context;
     Py_ssize_t plane_bytes, name_bytes, unused;
-    if (!PyArg_ParseTuple(args, "O!y#iy#KKLIz#z#z#z#z#z#", context_type, &context, &desc.planes,
-                          &plane_bytes, &desc.device, &desc.name_space, &name_bytes,
+    if (!PyArg_ParseTuple(args, "O!y#iiy#KKLIz#z#z#z#z#z#", context_type, &context, &desc.planes,
+                          &plane_bytes, &desc.device, &desc.packed, &desc.name_space, &name_bytes,
                           &desc.host_bytes, &desc.disk_bytes, &desc.remote_timeout_ns, &desc.threads,
                           &desc.path, &unused, &desc.remote, &unused, &desc.password, &unused,
                           &desc.tls_ca_file, &unused, &desc.tls_cert_file, &unused,

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from kvferry import _native, _streams
 from kvferry._context import Context, Like, _encode, _pack, _planes_like
-from kvferry._errors import InvalidError, close_after_block, unsigned
+from kvferry._errors import InvalidError, choice, close_after_block, unsigned
 from kvferry._pool import Pool
-from kvferry._types import Integers, Path
+from kvferry._types import PACKINGS, Integers, Packing, Path
 
 Keys: TypeAlias = Sequence[bytes | str]
 """A key of 32 bytes is used as it is. Any other is hashed, and text is UTF-8."""
@@ -68,6 +68,7 @@ class Store(_native.Store):
         like: Like,
         *,
         namespace: bytes | str,
+        packed: Packing | None = None,
         host_bytes: int = 0,
         path: Path | None = None,
         disk_bytes: int = 0,
@@ -93,6 +94,7 @@ class Store(_native.Store):
             context,
             b"".join([_pack(plane, i) for i, plane in enumerate(_planes_like(like))]),
             -1 if device is None else unsigned("device", device, 31),
+            0 if packed is None else 1 + choice("packed", packed, PACKINGS),
             _as_bytes("namespace", namespace),
             unsigned("host_bytes", host_bytes),
             unsigned("disk_bytes", disk_bytes),

@@ -9,10 +9,10 @@
 #include "store/table.h"
 
 #define MAGIC "KVFSTORE"
-#define PLAIN 0 /* the one encoding so far */
 
 /* Offsets in the header, a record and an envelope. */
-enum { VERSION_AT = 8, ENCODING_AT = 12, PLANE_COUNT_AT = 16, NAME_BYTES_AT = 20, PLANES_AT = 24 };
+enum { VERSION_AT = 8, ENCODING_AT = 12, PLANE_COUNT_AT = 16, NAME_BYTES_AT = 20 };
+enum { BLOCK_BYTES_AT = 24, PLANES_AT = 32 };
 enum { RECORD_ENVELOPE_AT = 32, RECORD_STAMP_AT = 48, RECORD_SUM_AT = 56 };
 enum { ENVELOPE_LENGTH_AT = 8, ENVELOPE_ENCODING_AT = 12 };
 
@@ -21,14 +21,15 @@ static size_t header_bytes_for(uint64_t plane_count, uint64_t name_bytes)
     return PLANES_AT + 8 * plane_count + name_bytes + 8;
 }
 
-uint64_t kvf_plane_item_bytes(const kvf_plane *plane)
-{
-    return kvf_max(plane->segments, 1) * plane->segment_bytes;
-}
-
 uint64_t kvf_schema_plane_bytes(const kvf_schema *schema, uint32_t plane)
 {
     return kvf_decode(schema->plane_sizes + 8 * (size_t)plane, 8);
+}
+
+kvf_status kvf_block_check(uint64_t bytes)
+{
+    return bytes > 0 && bytes <= KVF_STORE_MAX_BLOCK_BYTES ? KVF_OK : kvf_fail(KVF_ERROR_INVALID, "a block has %" PRIu64 " bytes; it must have from 1 to %llu",
+                        bytes, KVF_STORE_MAX_BLOCK_BYTES);
 }
 
 static kvf_status check_header(const uint8_t *header, size_t bytes)
@@ -48,7 +49,7 @@ static kvf_status check_header(const uint8_t *header, size_t bytes)
         kvf_decode(header + bytes - 8, 8) != kvf_xxh3(header, bytes - 8, 0)) {
         return kvf_fail(KVF_ERROR_IO, "its header is damaged");
     }
-    if (kvf_decode(header + ENCODING_AT, 4) != PLAIN) {
+    if (kvf_decode(header + ENCODING_AT, 4) > KVF_PACKING_FP8) {
         return kvf_fail(KVF_ERROR_INVALID, "its blocks have encoding %" PRIu64 ", which kvferry %s lacks",
                         kvf_decode(header + ENCODING_AT, 4), KVF_VERSION);
     }
@@ -64,35 +65,30 @@ kvf_status kvf_schema_parse(kvf_schema *schema, uint8_t *header, size_t bytes)
     schema->plane_sizes = header + PLANES_AT;
     schema->name_space = (kvf_bytes){schema->plane_sizes + 8 * (size_t)schema->plane_count,
                                      kvf_decode(header + NAME_BYTES_AT, 4)};
-    for (uint32_t i = 0; i < schema->plane_count; i++) {
-        schema->block_bytes += kvf_min(kvf_schema_plane_bytes(schema, i), KVF_MAX_ITEM_BYTES);
-    }
-    if (schema->block_bytes == 0 || schema->block_bytes > KVF_STORE_MAX_BLOCK_BYTES) {
-        return kvf_fail(KVF_ERROR_INVALID, "a block has %" PRIu64 " bytes; it must have from 1 to %llu",
-                        schema->block_bytes, KVF_STORE_MAX_BLOCK_BYTES);
-    }
-    return KVF_OK;
+    schema->packed = (kvf_packing)kvf_decode(header + ENCODING_AT, 4);
+    schema->block_bytes = kvf_decode(header + BLOCK_BYTES_AT, 8);
+    return kvf_block_check(schema->block_bytes);
 }
 
-kvf_status kvf_schema_make(kvf_schema *schema, const kvf_plane *planes, uint32_t plane_count,
-                           kvf_bytes name_space)
+kvf_status kvf_schema_make(kvf_schema *schema, const kvf_store_desc *desc, uint64_t block_bytes)
 {
-    size_t bytes = header_bytes_for(plane_count, name_space.count);
+    size_t bytes = header_bytes_for(desc->plane_count, desc->name_space_bytes);
     uint8_t *header = malloc(bytes);
     if (header == NULL) {
         return kvf_out_of_memory("the header of a store");
     }
     memcpy(header, MAGIC, VERSION_AT);
     kvf_encode(header + VERSION_AT, KVF_FORMAT_VERSION, 4);
-    kvf_encode(header + ENCODING_AT, PLAIN, 4);
-    kvf_encode(header + PLANE_COUNT_AT, plane_count, 4);
-    kvf_encode(header + NAME_BYTES_AT, name_space.count, 4);
+    kvf_encode(header + ENCODING_AT, desc->packed, 4);
+    kvf_encode(header + PLANE_COUNT_AT, desc->plane_count, 4);
+    kvf_encode(header + NAME_BYTES_AT, desc->name_space_bytes, 4);
+    kvf_encode(header + BLOCK_BYTES_AT, block_bytes, 8);
     uint8_t *at = header + PLANES_AT;
-    for (uint32_t i = 0; i < plane_count; i++, at += 8) {
-        kvf_encode(at, kvf_plane_item_bytes(&planes[i]), 8);
+    for (uint32_t i = 0; i < desc->plane_count; i++, at += 8) {
+        kvf_encode(at, kvf_plane_item_bytes(&desc->planes[i]), 8);
     }
-    if (name_space.count > 0) {
-        memcpy(at, name_space.data, name_space.count);
+    if (desc->name_space_bytes > 0) {
+        memcpy(at, desc->name_space, desc->name_space_bytes);
     }
     kvf_encode(header + bytes - 8, kvf_xxh3(header, bytes - 8, 0), 8);
     return kvf_schema_parse(schema, header, bytes);
@@ -128,6 +124,9 @@ kvf_status kvf_schema_match(const kvf_schema *found, const kvf_schema *wanted)
                             i, kvf_schema_plane_bytes(found, i), kvf_schema_plane_bytes(wanted, i));
         }
     }
+    if (found->packed != wanted->packed) {
+        return kvf_fail(KVF_ERROR_INVALID, "its packing is %s, not %s", kvf_packing_name(found->packed), kvf_packing_name(wanted->packed));
+    }
     if (memcmp(&found->identity, &wanted->identity, sizeof found->identity) != 0) {
         char names[2][80];
         kvf_schema_print_name(found, names[0], sizeof names[0]);
@@ -148,7 +147,7 @@ void kvf_envelope_encode(uint8_t *to, const kvf_schema *schema, uint64_t checksu
 {
     kvf_encode(to, checksum, 8);
     kvf_encode(to + ENVELOPE_LENGTH_AT, schema->block_bytes, 4);
-    kvf_encode(to + ENVELOPE_ENCODING_AT, PLAIN, 4);
+    kvf_encode(to + ENVELOPE_ENCODING_AT, schema->packed, 4);
 }
 
 static uint64_t record_sum(const uint8_t *record, const kvf_schema *schema, uint64_t slot)

@@ -46,6 +46,7 @@ static kvf_status inspect(inspection *seen, const char *path, bool verify)
     kvf_store_report *report = &seen->report;
     report->format = KVF_FORMAT_VERSION;
     report->plane_count = seen->schema.plane_count;
+    report->packed = seen->schema.packed;
     report->block_bytes = seen->schema.block_bytes;
     report->allocated_bytes =
         allocated_bytes(seen->directory.index) + allocated_bytes(seen->directory.blocks);

@@ -180,17 +180,41 @@ static kvf_status count_blocks(const kvf_store *store, const char *name, uint64_
     return KVF_OK;
 }
 
-static kvf_status make_slots(kvf_store *store, const kvf_store_desc *desc, uint32_t count)
+static kvf_status make_pool(const kvf_store *store, const kvf_store_desc *desc, uint32_t items, kvf_pool *pool, kvf_pool_info *info)
 {
-    kvf_pool_desc pool = {.size = sizeof pool,
+    kvf_pool_desc wanted = {.size = sizeof wanted,
                           .place = KVF_HOST,
                           .device = desc->device,
-                          .items = count,
+                          .items = items,
                           .planes = desc->planes,
-                          .plane_count = desc->plane_count};
-    kvf_pool_info info = {.size = sizeof info};
-    KVF_TRY(kvf_pool_create(store->context, &pool, &store->slots));
-    KVF_TRY(kvf_pool_query(store->context, store->slots, &info));
+                          .plane_count = desc->plane_count,
+                          .packed = desc->packed};
+    *info = (kvf_pool_info){.size = sizeof *info};
+    KVF_TRY(kvf_pool_create(store->context, &wanted, pool));
+    return kvf_pool_query(store->context, *pool, info);
+}
+
+/* Only a packed pool can say how large its slots are. */
+static kvf_status measure_block(const kvf_store *store, const kvf_store_desc *desc, uint64_t *bytes)
+{
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        *bytes += kvf_min(kvf_plane_item_bytes(&desc->planes[i]), KVF_MAX_ITEM_BYTES);
+    }
+    KVF_TRY(kvf_block_check(*bytes));
+    if (desc->packed == KVF_PACKING_NONE) {
+        return KVF_OK;
+    }
+    kvf_pool sample = 0;
+    kvf_pool_info info;
+    KVF_TRY(make_pool(store, desc, 1, &sample, &info));
+    *bytes = info.slot_bytes;
+    return kvf_pool_close(store->context, sample);
+}
+
+static kvf_status make_slots(kvf_store *store, const kvf_store_desc *desc, uint32_t count)
+{
+    kvf_pool_info info;
+    KVF_TRY(make_pool(store, desc, count, &store->slots, &info));
     store->slot_memory = kvf_pointer(info.planes[0].base);
     store->queue = calloc(count, sizeof *store->queue);
     return store->queue != NULL ? kvf_table_init(&store->host, count)
@@ -200,8 +224,9 @@ static kvf_status make_slots(kvf_store *store, const kvf_store_desc *desc, uint3
 /* The directory comes last, so that a bad argument leaves none behind. */
 static kvf_status build(kvf_store *store, const kvf_store_desc *desc)
 {
-    KVF_TRY(kvf_schema_make(&store->schema, desc->planes, desc->plane_count,
-                            (kvf_bytes){desc->name_space, desc->name_space_bytes}));
+    uint64_t block_bytes = 0;
+    KVF_TRY(measure_block(store, desc, &block_bytes));
+    KVF_TRY(kvf_schema_make(&store->schema, desc, block_bytes));
     uint32_t host_blocks = 0;
     uint32_t disk_blocks = 0;
     KVF_TRY(count_blocks(store, "host_bytes", desc->host_bytes, &host_blocks));

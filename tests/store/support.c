@@ -74,6 +74,7 @@ kvf_store_desc store_desc(tiers shape, const kvf_plane *planes, uint32_t plane_c
     return (kvf_store_desc){.size = sizeof(kvf_store_desc),
                             .planes = planes,
                             .plane_count = plane_count,
+                            .packed = shape.packed,
                             .host_bytes = shape.host * block_bytes,
                             .path = path,
                             .disk_bytes = shape.disk * block_bytes,

@@ -8,6 +8,7 @@
 typedef struct tiers {
     uint64_t host, disk; /* in blocks */
     bool remote;
+    kvf_packing packed;
 } tiers;
 
 /* With a new directory and a new server, where the tiers need them. */

@@ -70,6 +70,26 @@ def test_every_mix_of_tiers_keeps_blocks(ctx, path, serve, sizes, host, disk, re
         assert bool(shelf.get(KEYS[1:2], version=1)) == bool(disk or remote)
 
 
+@pytest.mark.parametrize("sizes", [(8200, 600), (1 << 16,) * 2], ids=["odd", "direct"])
+def test_a_packed_store_keeps_any_bytes_in_every_tier(ctx, path, serve, sizes):
+    values = np.random.default_rng(0).normal(size=(4, sum(sizes) // 2)).astype(np.float32)
+    rows = (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    url = serve().url
+    settings = {"sizes": sizes, "packed": "bf16"}
+    with Shelf(ctx, 4, 64, path=path, remote=url, **settings) as shelf:
+        shelf.put(KEYS[:8])
+        shelf.store.put(KEYS[8:12], shelf.pool(rows), range(4)).wait()
+        assert shelf.counters()["host_capacity"] == 3  # a slot is larger than an item
+    for tiers in ({"disk": 64, "path": path}, {"remote": url}):
+        with Shelf(ctx, **tiers, **settings) as shelf:
+            assert shelf.get(KEYS[:8]) == KEYS[:8]
+            found = np.zeros_like(rows)
+            shelf.store.get(KEYS[8:12], shelf.pool(found), range(4), planes=1).wait()
+            assert (found[:, sizes[0] :] == rows[:, sizes[0] :]).all()
+    with Shelf(ctx, sizes=sizes, remote=url) as plain:
+        assert plain.lookup(KEYS) == 0
+
+
 @pytest.mark.parametrize("host", [0, 8])
 def test_a_get_by_planes_writes_only_those(ctx, path, host):
     with Shelf(ctx, host, 8, path=path) as shelf:

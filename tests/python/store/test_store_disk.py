@@ -9,6 +9,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -56,11 +57,20 @@ def test_a_store_of_format_1_opens(ctx, path):
         assert shelf.counters()["damaged"] == 0
 
 
+def test_a_packed_store_of_format_1_opens(ctx, path):
+    shutil.copytree(HERE / "format-1-packed", path)
+    found = np.zeros((2, 512), np.uint16)
+    settings = {"namespace": "fixture", "packed": "bf16", "path": path, "disk_bytes": 1 << 20}
+    with kvferry.Store(ctx, [1024], **settings) as store:
+        store.get(FIXTURE_KEYS[:2], ctx.pool(found), [0, 1]).wait()
+    assert (found.ravel() == 0x3F00 + np.arange(1024) // 3).all()
+
+
 def test_the_files_and_the_remote_values_are_as_specified(ctx, path, serve):
     server = serve()
     with Shelf(ctx, 8, 8, path=path, namespace="name", remote=server.url) as shelf:
         shelf.put(FIXTURE_KEYS)
-    header = b"KVFSTORE" + struct.pack("<4I3Q", 1, 0, 3, 4, *SIZES) + b"name"
+    header = b"KVFSTORE" + struct.pack("<4I4Q", 1, 0, 3, 4, BLOCK, *SIZES) + b"name"
     header += struct.pack("<Q", xxh3(header))
     identity = hashlib.sha256(header).digest()
     index = blocks = b""
@@ -151,6 +161,7 @@ def rewrite_header(path, offset, value):
         (None, {"sizes": (132, 584)}, "3 planes and not 2"),
         (None, {"sizes": (132, 8, 584)}, "plane 1 has 584 bytes and not 8"),
         (None, {"namespace": "other"}, 'namespace "test", not "other"'),
+        (None, {"packed": "bf16"}, "packing is none, not bf16"),
         (lambda p: rewrite_header(p, 8, 2), {}, "version 2, which is newer"),
         (lambda p: rewrite_header(p, 12, 99), {}, "encoding 99"),
         (lambda p: rewrite_header(p, 16, 1 << 31), {}, "header is damaged"),
@@ -242,7 +253,7 @@ def test_the_command_describes_a_store(written, tmp_path):
     report = json.loads(command("stat", written, "--json").stdout)
     assert report.pop("allocated_bytes") > 0
     sound = {"damaged_records": 0, "damaged_blocks": 0}
-    assert report == {"namespace": "test", "format": 1, "planes": 3, "block_bytes": BLOCK, "blocks": 8, **sound}
+    assert report == {"namespace": "test", "packing": "none", "format": 1, "planes": 3, "block_bytes": BLOCK, "blocks": 8, **sound}
     assert "kvferry.header" in command("stat", tmp_path, status=1).stderr
     assert "needs a directory" in command("verify", status=2).stderr
     assert "usage" in command("repair", written, status=2).stderr
