@@ -49,13 +49,15 @@ class Engine:
         """The last token's logits. The cache is positional, as its keyword differs by version."""
         return self.model(tokens, None, None, past, logits_to_keep=1).logits
 
+    def prompt(self, blocks: int) -> torch.Tensor:
+        count = blocks * BLOCK_TOKENS
+        log = "".join(f" On day {i} she carried {i * 37 % 90} people." for i in range(count // 8))
+        return self.encode("The name of the ferry is Marigold." + log)[:, :count]
+
     def prefill(self, blocks: list[int]) -> Any:
         """Compute a prompt that fills the blocks. Returns the model's own, unpaged cache."""
-        count = len(blocks) * BLOCK_TOKENS
-        log = "".join(f" On day {i} she carried {i * 37 % 90} people." for i in range(count // 8))
-        prompt = self.encode("The name of the ferry is Marigold." + log)[:, :count]
         past = DynamicCache()
-        self.forward(prompt, past)
+        self.forward(self.prompt(len(blocks)), past)
         states = [state for layer in past.layers for state in (layer.keys, layer.values)]
         for plane, state in zip(self.planes, states, strict=True):
             plane[blocks] = state[0].transpose(0, 1).unflatten(0, (-1, BLOCK_TOKENS))

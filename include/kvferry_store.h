@@ -78,7 +78,8 @@ kvf_status kvf_store_close(kvf_store *store);
 
 /* In put and get, there is a key for each id, the ids are in host memory, and the pool has the item
  * sizes of the store's planes. Earlier keys are kept longer than later ones. The pool must stay
- * open, and the stream alive and not capturing, until the ticket is done. `options` and `ticket` may be NULL. */
+ * open, and the stream alive and not capturing, until the ticket is done. `options` and `ticket`
+ * may be NULL. */
 
 /* Enqueues the copy of whole items into the store, in the order of the stream, as kvf_copy does. A
  * key that is present costs no copy. The call waits only while every slot in host memory is in use.
@@ -97,7 +98,8 @@ kvf_status kvf_store_get(kvf_store *store, const kvf_key *keys, const kvf_items 
  * carries, once, the first failure to keep a block since the last flush. */
 kvf_status kvf_store_flush(kvf_store *store, kvf_store_ticket **ticket);
 
-/* How many leading keys are present. Waits for the remote tier about the keys that are not local. */
+/* How many leading keys are present. Waits for the remote tier about the keys that are not local.
+ */
 kvf_status kvf_store_lookup(kvf_store *store, const kvf_key *keys, uint64_t count, uint64_t *hits);
 
 /* Makes the keys that are local the most recently used, as a put or a get does. */
@@ -127,7 +129,7 @@ typedef struct kvf_store_report {
     uint32_t plane_count;
     kvf_packing packed;
     uint64_t block_bytes; /* as stored */
-    uint64_t blocks; /* that the index lists, damaged or not */
+    uint64_t blocks;      /* that the index lists, damaged or not */
     uint64_t damaged_records;
     uint64_t damaged_blocks;  /* past the end of their file or, if verified, wrong */
     uint64_t allocated_bytes; /* of the file system */

@@ -26,7 +26,10 @@ WRAPPED(void *, calloc, (size_t count, size_t bytes))
     return runs_out() ? NULL : __real_calloc(count, bytes);
 }
 
-#define SAMPLE(text) {text, sizeof(text) - 1}
+#define SAMPLE(text)                                                                               \
+    {                                                                                              \
+        text, sizeof(text) - 1                                                                     \
+    }
 
 static const kvf_bytes samples[] = {
     SAMPLE("+OK\r\n:1\r\n$-1\r\n$5\r\nhello\r\n*2\r\n*1\r\n:-7\r\n$0\r\n\r\n*-1\r\n"),
@@ -35,13 +38,24 @@ static const kvf_bytes samples[] = {
            "*2\r\n$1\r\nr\r\n:30004\r\n*3\r\n:5461\r\n:16383\r\n*2\r\n$-1\r\n:30002\r\n"),
     SAMPLE("valkeys://user:p%41ss@[::1]:7000,node.test/3"),
     SAMPLE("KVFSTORE\1\0\0\0\0\0\0\0\1\0\0\0\2\0\0\0"
-"\0\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0ns--sum---"),
+           "\0\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0ns--sum---"),
 };
 
 static size_t mutate(uint8_t *data, size_t size, size_t capacity)
 {
-    static const char *const pieces[] = {"\r\n", "*", "$", "-", ":", "%", "@", ",", "16384", "65536",
-                                         "9223372036854775807", "$5000\r\n", "*99999\r\n"};
+    static const char *const pieces[] = {"\r\n",
+                                         "*",
+                                         "$",
+                                         "-",
+                                         ":",
+                                         "%",
+                                         "@",
+                                         ",",
+                                         "16384",
+                                         "65536",
+                                         "9223372036854775807",
+                                         "$5000\r\n",
+                                         "*99999\r\n"};
     size_t at = random_below(size + 1);
     const char *piece = RANDOM_OF(pieces);
     size_t added = one_in(20) ? random_below(6000) : strlen(piece);
@@ -158,7 +172,8 @@ TEST(tokens_of_either_width_give_the_same_keys)
     assert_memory_equal(keys[0], keys[1], sizeof keys[0]);
 }
 
-static kvf_status round_trip(kvf_store *store, const kvf_items *src, const kvf_items *dst, uint64_t first)
+static kvf_status round_trip(kvf_store *store, const kvf_items *src, const kvf_items *dst,
+                             uint64_t first)
 {
     const kvf_key keys[] = {key_of(first), key_of(first + 1), key_of(first + 2)};
     kvf_store_ticket *ticket = NULL;

@@ -1,5 +1,5 @@
-/* Threads drive one store against a dictionary. Each owns some keys, which it puts, deletes and puts
- * again with other bytes, and it reads the keys of all. */
+/* Threads drive one store against a dictionary. Each owns some keys, which it puts, deletes and
+ * puts again with other bytes, and it reads the keys of all. */
 #include "store/support.h"
 
 #include <pthread.h>
@@ -70,7 +70,8 @@ static batch draw_batch(driver *self, bool own)
 
 static kvf_items items_of(const rows *side, const batch *drawn)
 {
-    return (kvf_items){sizeof(kvf_items), side->pool, drawn->ids, drawn->count, .id_type = KVF_INT32};
+    return (kvf_items){sizeof(kvf_items), side->pool, drawn->ids, drawn->count,
+                       .id_type = KVF_INT32};
 }
 
 static void put_some(driver *self)
@@ -82,7 +83,8 @@ static void put_some(driver *self)
         uint64_t number = drawn.numbers[i];
         self->present[number % OWNED] = true;
         for (uint64_t at = 0; at < WORDS; at++) {
-            self->source.words[drawn.ids[i]][at] = word_of(number, self->versions[number % OWNED], at);
+            self->source.words[drawn.ids[i]][at] =
+                word_of(number, self->versions[number % OWNED], at);
         }
     }
     kvf_items src = items_of(&self->source, &drawn);
@@ -96,7 +98,8 @@ static void check_row(driver *self, uint64_t number, const uint64_t *row, bool h
     }
     if (owns(self, number)) {
         bool present = self->present[number % OWNED];
-        expect(self, hit ? present && row[0] == self->versions[number % OWNED] : !present || !self->lossless);
+        expect(self, hit ? present && row[0] == self->versions[number % OWNED]
+                         : !present || !self->lossless);
     }
     self->hits += hit;
     self->misses += !hit;

@@ -12,15 +12,18 @@ typedef struct bench {
     model_pool *source, *target;
 } bench;
 
-static const tiers every_way[] = {{.host = ITEMS}, {.disk = 4 * ITEMS}, {.host = ITEMS, .disk = 4 * ITEMS},
-{.disk = 4 * ITEMS, .packed = KVF_PACKING_BF16}};
+static const tiers every_way[] = {{.host = ITEMS},
+                                  {.disk = 4 * ITEMS},
+                                  {.host = ITEMS, .disk = 4 * ITEMS},
+                                  {.disk = 4 * ITEMS, .packed = KVF_PACKING_BF16}};
 
 static bench set_up(tiers shape)
 {
     describe_case("host %d, disk %d", (int)shape.host, (int)shape.disk);
     bench made = {.source = pool_new(ON_DEVICE, ITEMS, PLANES, ITEM_BYTES),
                   .target = pool_new(ON_DEVICE, ITEMS, PLANES, ITEM_BYTES)};
-    static const kvf_plane planes[PLANES] = {{.segment_bytes = ITEM_BYTES}, {.segment_bytes = ITEM_BYTES}};
+    static const kvf_plane planes[PLANES] = {{.segment_bytes = ITEM_BYTES},
+                                             {.segment_bytes = ITEM_BYTES}};
     kvf_store_desc desc = store_desc(shape, planes, PLANES);
     made.store = store_new(&desc);
     /* A route's first use may wait for the device, which a held stream would not survive. */
@@ -45,7 +48,8 @@ static kvf_status call(const bench *on, bool gets, uint64_t first, uint64_t coun
     return (gets ? kvf_store_get : kvf_store_put)(on->store, keys, &items, &options, ticket);
 }
 
-static kvf_store_ticket *start_call(const bench *on, bool gets, uint64_t first, uint64_t count, void *stream)
+static kvf_store_ticket *start_call(const bench *on, bool gets, uint64_t first, uint64_t count,
+                                    void *stream)
 {
     kvf_store_ticket *ticket = NULL;
     assert_ok(call(on, gets, first, count, stream, &ticket));

@@ -69,7 +69,9 @@ def redis_py(port: int, names: list[bytes]) -> Reader:
     return read
 
 
-def hiredis(port: int, names: list[bytes], value_bytes: int, memory: memoryview, library: ctypes.CDLL) -> Reader:
+def hiredis(
+    port: int, names: list[bytes], value_bytes: int, memory: memoryview, library: ctypes.CDLL
+) -> Reader:
     """It copies each value from the reply that hiredis allocates to its place, as a store must."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     library.redisConnect.restype = ctypes.c_void_p
@@ -109,7 +111,7 @@ def baselines(
         shares = [batches[i :: len(readers)] for i in range(len(readers))]
         list(threads.map(lambda read, share: read(share, take), readers, shares))
 
-    found = {}
+    found: dict[str, dict[str, Callable[[Take], None]]] = {}
     for client, make in makers.items():
         readers = [make() for _ in range(max(CONNECTIONS))]
         found[client] = {

@@ -59,7 +59,10 @@ class Rig:
         memory = (ctx.device_pool if on_gpu else ctx.host_pool)([blocks * PLANE_BYTES], PLANES)
         starts = [memory.planes[0].base + i * blocks * PLANE_BYTES for i in range(PLANES)]
         self.cache = ctx.raw_pool(
-            [kvferry.Plane(base=at, item_stride=PLANE_BYTES, segment_bytes=PLANE_BYTES) for at in starts],
+            [
+                kvferry.Plane(base=at, item_stride=PLANE_BYTES, segment_bytes=PLANE_BYTES)
+                for at in starts
+            ],
             place="device" if on_gpu else "host",
             items=blocks,
             keep=memory,
@@ -84,16 +87,24 @@ class Rig:
         return lambda: start().wait()
 
     def get(self, store: kvferry.Store, count: int) -> Callable[[], None]:
-        return self.checked(count, partial(store.get, self.keys[:count], self.cache, self.ids[:count]))
+        return self.checked(
+            count, partial(store.get, self.keys[:count], self.cache, self.ids[:count])
+        )
 
     def copy(self, pool: kvferry.Pool, count: int) -> Callable[[], None]:
-        return self.checked(count, partial(self.ctx.copy, self.cache, self.ids[:count], pool, np.arange(count)))
+        return self.checked(
+            count, partial(self.ctx.copy, self.cache, self.ids[:count], pool, np.arange(count))
+        )
 
     def compare(self, case: str, count: int, methods: dict[str, Callable[[], object]]) -> Row:
         times = race(methods, self.options.turns)
         row: Row = {"case": case, "blocks": count, "to": self.target}
         row |= {f"{name}, GB/s": count * BLOCK / took / 1e9 for name, took in times.items()}
-        return row | {f"store / {name}": took / times["store"] for name, took in times.items() if name != "store"}
+        return row | {
+            f"store / {name}": took / times["store"]
+            for name, took in times.items()
+            if name != "store"
+        }
 
 
 def host_tier(rig: Rig) -> list[Row]:
@@ -102,12 +113,19 @@ def host_tier(rig: Rig) -> list[Row]:
         rows = []
         for count in sorted({min(128, most), most}):
             get = rig.get(store, count)
-            rows.append(rig.compare("host tier", count, {"store": get, "plain copy": rig.copy(rig.source, count)}))
+            rows.append(
+                rig.compare(
+                    "host tier", count, {"store": get, "plain copy": rig.copy(rig.source, count)}
+                )
+            )
         keys = rig.keys[:most]
         if store.lookup(keys) != most:
             sys.exit("the lookup is wrong")
         times = race({"get": get, "lookup": partial(store.lookup, keys)}, rig.options.turns)
-    cost = {"microseconds": 1e6 * times["lookup"], "% of the get": 100 * times["lookup"] / times["get"]}
+    cost = {
+        "microseconds": 1e6 * times["lookup"],
+        "% of the get": 100 * times["lookup"] / times["get"],
+    }
     return [*rows, {"case": "lookup", "keys": most, **cost}]
 
 
@@ -202,11 +220,15 @@ def show(row: Row) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--blocks", type=int, default=2048, help="for the host tier; it takes 6 MiB each")
+    parser.add_argument(
+        "--blocks", type=int, default=2048, help="for the host tier; it takes 6 MiB each"
+    )
     parser.add_argument("--io-blocks", type=int, default=256, help="for the disk and the server")
     parser.add_argument("--index-blocks", type=int, default=1_000_000)
     parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--path", help="a directory on the disk to measure (default: the temporary one)")
+    parser.add_argument(
+        "--path", help="a directory on the disk to measure (default: the temporary one)"
+    )
     parser.add_argument("--server", default="redis-server", help="the program to start")
     parser.add_argument("--hiredis", help="its shared library (default: the system's, if any)")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")

@@ -20,7 +20,7 @@ typedef struct Context {
     PyObject base;
     kvf_context *handle; /* NULL once destroyed, which a view can put off past close() */
     Pool *pools;         /* the open ones, not owned */
-    Store *stores; /* the same */
+    Store *stores;       /* the same */
     size_t calls;        /* library calls that are running without the interpreter lock */
     size_t in_flight;
     unsigned forks; /* fork_count when it was made */

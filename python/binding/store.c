@@ -127,9 +127,9 @@ static PyObject *store_open(Store *store, PyObject *args)
     Py_ssize_t plane_bytes, name_bytes, unused;
     if (!PyArg_ParseTuple(args, "O!y#iiy#KKLIz#z#z#z#z#z#", context_type, &context, &desc.planes,
                           &plane_bytes, &desc.device, &desc.packed, &desc.name_space, &name_bytes,
-                          &desc.host_bytes, &desc.disk_bytes, &desc.remote_timeout_ns, &desc.threads,
-                          &desc.path, &unused, &desc.remote, &unused, &desc.password, &unused,
-                          &desc.tls_ca_file, &unused, &desc.tls_cert_file, &unused,
+                          &desc.host_bytes, &desc.disk_bytes, &desc.remote_timeout_ns,
+                          &desc.threads, &desc.path, &unused, &desc.remote, &unused, &desc.password,
+                          &unused, &desc.tls_ca_file, &unused, &desc.tls_cert_file, &unused,
                           &desc.tls_key_file, &unused)) {
         return NULL;
     }
@@ -180,7 +180,8 @@ static kvf_status release(Store *store)
 static PyObject *store_close(Store *store, PyObject *Py_UNUSED(args))
 {
     store->closed = true;
-    if (store->handle && store->context->forks == fork_count && !wait_until_below(&store->calls, 1)) {
+    if (store->handle && store->context->forks == fork_count &&
+        !wait_until_below(&store->calls, 1)) {
         return NULL;
     }
     return none_if(succeeded(release(store)));

@@ -45,7 +45,9 @@ def _plane_range(planes: range | int | None) -> tuple[int, int]:
         return unsigned("planes", planes, 32), 1
     if planes.step != 1 or not planes:
         raise InvalidError(f"planes must have step 1 and not be empty, not {planes}")
-    return unsigned("planes.start", planes.start, 32), unsigned("planes.stop", planes.stop, 32) - planes.start
+    return unsigned("planes.start", planes.start, 32), unsigned(
+        "planes.stop", planes.stop, 32
+    ) - planes.start
 
 
 def prefix_keys(token_ids: Integers, page_tokens: int, *, salt: bytes | str = b"") -> list[bytes]:
@@ -89,7 +91,10 @@ class Store(_native.Store):
             )
         if device is None and isinstance(like, Pool):
             device = like._layout.device
-        files = [None if file is None else _encode(file) for file in (path, tls_ca_file, tls_cert_file, tls_key_file)]
+        files = [
+            None if file is None else _encode(file)
+            for file in (path, tls_ca_file, tls_cert_file, tls_key_file)
+        ]
         self._open(
             context,
             b"".join([_pack(plane, i) for i, plane in enumerate(_planes_like(like))]),
@@ -133,7 +138,7 @@ class Store(_native.Store):
         return self._request(True, keys, dst, ids, planes, stream, kernels)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Wait until the earlier puts are in every tier, and raise the first failure to keep one."""
+        """Wait until the earlier puts are in every tier. Raise the first failure to keep one."""
         self._flush().wait(timeout)
 
     def _request(

@@ -71,8 +71,9 @@ kvf_status kvf_store_metrics(kvf_store *store, char **text)
         bool gauge = i >= KVF_TALLY_HOST_BLOCKS;
         char name[64];
         snprintf(name, sizeof name, "kvferry_store_%s%s", counters[i].name, gauge ? "" : "_total");
-        written = fprintf(out, "# HELP %s %s\n# TYPE %s %s\n%s{namespace=\"%s\"} %" PRIu64 "\n", name,
-                          counters[i].meaning, name, gauge ? "gauge" : "counter", name, label, values[i]) > 0;
+        written = fprintf(out, "# HELP %s %s\n# TYPE %s %s\n%s{namespace=\"%s\"} %" PRIu64 "\n",
+                          name, counters[i].meaning, name, gauge ? "gauge" : "counter", name, label,
+                          values[i]) > 0;
     }
     if (out == NULL || fclose(out) != 0 || !written || made == NULL) {
         free(made);

@@ -44,7 +44,8 @@ int kvf_file_move(int fd, bool writes, struct iovec *parts, size_t count, uint64
 
 static int move(int fd, bool writes, void *data, size_t bytes, uint64_t offset)
 {
-    return bytes == 0 ? 0 : kvf_file_move(fd, writes, &(struct iovec){data, bytes}, 1, offset, NULL);
+    return bytes == 0 ? 0
+                      : kvf_file_move(fd, writes, &(struct iovec){data, bytes}, 1, offset, NULL);
 }
 
 static kvf_status os_failure(const char *verb, const char *name, int os_error)
@@ -54,7 +55,8 @@ static kvf_status os_failure(const char *verb, const char *name, int os_error)
 
 static kvf_status name_the_store(const char *path, kvf_status status)
 {
-    return status == KVF_OK ? KVF_OK : kvf_fail(status, "the store in %.120s: %s", path, kvf_last_error());
+    return status == KVF_OK ? KVF_OK
+                            : kvf_fail(status, "the store in %.120s: %s", path, kvf_last_error());
 }
 
 static uint64_t file_bytes(int fd)
@@ -110,7 +112,8 @@ static kvf_status read_header(const kvf_directory *directory, kvf_schema *schema
 static kvf_status write_header(const kvf_directory *directory, const kvf_schema *schema)
 {
     if (exists(directory, INDEX) || exists(directory, BLOCKS)) {
-        return kvf_fail(KVF_ERROR_IO, "it has blocks but no " HEADER "; remove them to start again");
+        return kvf_fail(KVF_ERROR_IO,
+                        "it has blocks but no " HEADER "; remove them to start again");
     }
     int fd = -1;
     unlinkat(directory->folder, NEW_HEADER, 0);
@@ -137,9 +140,9 @@ static kvf_status enter(kvf_directory *directory, const char *path, int lock)
         return os_failure("open", "the directory", errno);
     }
     if (lock != 0 && flock(directory->folder, lock | LOCK_NB) != 0) {
-        return errno == EWOULDBLOCK
-                   ? kvf_fail(KVF_ERROR_UNAVAILABLE, "it is in use, by another process or by this one")
-                   : os_failure("lock", "the directory", errno);
+        return errno == EWOULDBLOCK ? kvf_fail(KVF_ERROR_UNAVAILABLE,
+                                               "it is in use, by another process or by this one")
+                                    : os_failure("lock", "the directory", errno);
     }
     directory->locked = lock != 0;
     return KVF_OK;

@@ -25,7 +25,8 @@ void kvf_disk_forget(kvf_disk *disk, uint32_t slot)
 uint32_t kvf_disk_find(const kvf_disk *disk, const kvf_key *key)
 {
     uint32_t slot = disk != NULL ? kvf_table_find(&disk->table, key) : KVF_NO_SLOT;
-    return slot == KVF_NO_SLOT || kvf_slot_is(&disk->table, slot, KVF_SLOT_FILLING) ? KVF_NO_SLOT : slot;
+    return slot == KVF_NO_SLOT || kvf_slot_is(&disk->table, slot, KVF_SLOT_FILLING) ? KVF_NO_SLOT
+                                                                                    : slot;
 }
 
 kvf_status kvf_disk_fail(kvf_store *store, const char *verb, int os_error)
@@ -44,8 +45,8 @@ static size_t dirty_words(const kvf_disk *disk)
     return kvf_divide_up(disk->table.capacity, PAGE_RECORDS * 32);
 }
 
-static void load_record(void *state, uint64_t slot, kvf_record_state found, const kvf_record *record,
-                        bool present)
+static void load_record(void *state, uint64_t slot, kvf_record_state found,
+                        const kvf_record *record, bool present)
 {
     loading *load = state;
     kvf_disk *disk = load->store->disk;
@@ -58,7 +59,8 @@ static void load_record(void *state, uint64_t slot, kvf_record_state found, cons
         load->damaged++;
         return;
     }
-    disk->table.slots[slot] = (kvf_slot){.key = record->key, .stamp = record->stamp, .flags = KVF_SLOT_LISTED};
+    disk->table.slots[slot] =
+        (kvf_slot){.key = record->key, .stamp = record->stamp, .flags = KVF_SLOT_LISTED};
     disk->checksums[slot] = record->checksum;
     load->store->clock = kvf_max(load->store->clock, record->stamp);
 }
@@ -131,7 +133,8 @@ static int save_page(kvf_store *store, uint32_t page)
     }
     pthread_mutex_unlock(&store->lock);
     struct iovec part = {records, count * sizeof records[0]};
-    int error = kvf_file_move(disk->directory.index, true, &part, 1, first * sizeof records[0], NULL);
+    int error =
+        kvf_file_move(disk->directory.index, true, &part, 1, first * sizeof records[0], NULL);
     pthread_mutex_lock(&store->lock);
     return error;
 }
@@ -162,7 +165,8 @@ kvf_status kvf_disk_save_index(kvf_store *store)
 
 static bool is_sound(const kvf_store *store, const kvf_errand *errand, uint32_t slot)
 {
-    return kvf_block_checksum(&store->schema, errand->key, errand->block) == store->disk->checksums[slot];
+    return kvf_block_checksum(&store->schema, errand->key, errand->block) ==
+           store->disk->checksums[slot];
 }
 
 /* Neighbours on disk share one call. After a failure, the next call starts past the bad block. */
@@ -182,9 +186,11 @@ int kvf_disk_run(const kvf_store *store, bool writes, kvf_errand *errands, const
             parts[run] = (struct iovec){errands[at + run].block, block_bytes};
         }
         uint64_t moved = 0;
-        int error = kvf_file_move(store->disk->directory.blocks, writes, parts, run, slots[at] * block_bytes, &moved);
+        int error = kvf_file_move(store->disk->directory.blocks, writes, parts, run,
+                                  slots[at] * block_bytes, &moved);
         for (; moved >= block_bytes; moved -= block_bytes, at++) {
-            errands[at].outcome = writes || is_sound(store, &errands[at], slots[at]) ? KVF_DONE : KVF_DAMAGED;
+            errands[at].outcome =
+                writes || is_sound(store, &errands[at], slots[at]) ? KVF_DONE : KVF_DAMAGED;
         }
         if (error != 0) {
             errands[at++].outcome = KVF_DAMAGED;

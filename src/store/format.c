@@ -28,8 +28,11 @@ uint64_t kvf_schema_plane_bytes(const kvf_schema *schema, uint32_t plane)
 
 kvf_status kvf_block_check(uint64_t bytes)
 {
-    return bytes > 0 && bytes <= KVF_STORE_MAX_BLOCK_BYTES ? KVF_OK : kvf_fail(KVF_ERROR_INVALID, "a block has %" PRIu64 " bytes; it must have from 1 to %llu",
-                        bytes, KVF_STORE_MAX_BLOCK_BYTES);
+    return bytes > 0 && bytes <= KVF_STORE_MAX_BLOCK_BYTES
+               ? KVF_OK
+               : kvf_fail(KVF_ERROR_INVALID,
+                          "a block has %" PRIu64 " bytes; it must have from 1 to %llu", bytes,
+                          KVF_STORE_MAX_BLOCK_BYTES);
 }
 
 static kvf_status check_header(const uint8_t *header, size_t bytes)
@@ -40,7 +43,8 @@ static kvf_status check_header(const uint8_t *header, size_t bytes)
     uint64_t version = kvf_decode(header + VERSION_AT, 4);
     if (version > KVF_FORMAT_VERSION) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "it has format version %" PRIu64 ", which is newer than the %d of kvferry %s",
+                        "it has format version %" PRIu64
+                        ", which is newer than the %d of kvferry %s",
                         version, KVF_FORMAT_VERSION, KVF_VERSION);
     }
     uint64_t name_bytes = kvf_decode(header + NAME_BYTES_AT, 4);
@@ -50,7 +54,8 @@ static kvf_status check_header(const uint8_t *header, size_t bytes)
         return kvf_fail(KVF_ERROR_IO, "its header is damaged");
     }
     if (kvf_decode(header + ENCODING_AT, 4) > KVF_PACKING_FP8) {
-        return kvf_fail(KVF_ERROR_INVALID, "its blocks have encoding %" PRIu64 ", which kvferry %s lacks",
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "its blocks have encoding %" PRIu64 ", which kvferry %s lacks",
                         kvf_decode(header + ENCODING_AT, 4), KVF_VERSION);
     }
     return KVF_OK;
@@ -125,7 +130,8 @@ kvf_status kvf_schema_match(const kvf_schema *found, const kvf_schema *wanted)
         }
     }
     if (found->packed != wanted->packed) {
-        return kvf_fail(KVF_ERROR_INVALID, "its packing is %s, not %s", kvf_packing_name(found->packed), kvf_packing_name(wanted->packed));
+        return kvf_fail(KVF_ERROR_INVALID, "its packing is %s, not %s",
+                        kvf_packing_name(found->packed), kvf_packing_name(wanted->packed));
     }
     if (memcmp(&found->identity, &wanted->identity, sizeof found->identity) != 0) {
         char names[2][80];

@@ -47,7 +47,11 @@ typedef struct kvf_record {
     uint64_t stamp;
 } kvf_record;
 
-typedef enum kvf_record_state { KVF_RECORD_EMPTY, KVF_RECORD_USED, KVF_RECORD_DAMAGED } kvf_record_state;
+typedef enum kvf_record_state {
+    KVF_RECORD_EMPTY,
+    KVF_RECORD_USED,
+    KVF_RECORD_DAMAGED
+} kvf_record_state;
 
 void kvf_record_encode(uint8_t *to, const kvf_record *record, const kvf_schema *schema,
                        uint64_t slot);

@@ -9,7 +9,7 @@
 
 typedef struct batch {
     uint32_t count;
-    uint32_t in_window; /* those that only a server can have */
+    uint32_t in_window;            /* those that only a server can have */
     kvf_hold holds[KVF_MAX_BATCH]; /* host slots */
     uint32_t disk_slots[KVF_MAX_BATCH];
     kvf_errand errands[KVF_MAX_BATCH];
@@ -21,7 +21,8 @@ typedef struct batch {
 static void miss(kvf_store *store, kvf_store_ticket *request, uint32_t position, const char *why)
 {
     store->tallies[KVF_TALLY_MISSES]++;
-    kvf_request_fail(store, request, position, kvf_fail(KVF_ERROR_MISS, "keys[%u] is a miss: %s", position, why), 0);
+    kvf_request_fail(store, request, position,
+                     kvf_fail(KVF_ERROR_MISS, "keys[%u] is a miss: %s", position, why), 0);
 }
 
 static bool take_from_host(kvf_store *store, kvf_store_ticket *request, uint32_t position)
@@ -38,7 +39,8 @@ static bool take_from_host(kvf_store *store, kvf_store_ticket *request, uint32_t
 }
 
 /* Pins the block's disk slot, if it has one. False if no lower tier can have the block. */
-static bool find_below(kvf_store *store, kvf_store_ticket *request, uint32_t position, uint32_t *slot)
+static bool find_below(kvf_store *store, kvf_store_ticket *request, uint32_t position,
+                       uint32_t *slot)
 {
     *slot = kvf_disk_find(store->disk, &request->keys[position]);
     if (*slot != KVF_NO_SLOT) {
@@ -78,7 +80,8 @@ kvf_status kvf_store_get(kvf_store *store, const kvf_key *keys, const kvf_items 
     pthread_mutex_lock(&store->lock);
     kvf_request_admit(store, request);
     for (uint32_t position = 0, slot; position < request->count; position++) {
-        if (!take_from_host(store, request, position) && find_below(store, request, position, &slot)) {
+        if (!take_from_host(store, request, position) &&
+            find_below(store, request, position, &slot)) {
             kvf_holds_add(&request->wanted, position, slot);
         }
     }
@@ -122,7 +125,8 @@ static uint64_t open_window(const kvf_store *store)
     }
     uint64_t block_bytes = store->schema.block_bytes;
     uint64_t window = kvf_max(WINDOW_BYTES / block_bytes, 2) * kvf_remote_servers(store->remote);
-    uint64_t part = kvf_max(kvf_divide_up(window, store->worker_count), CONNECTION_BYTES / block_bytes);
+    uint64_t part =
+        kvf_max(kvf_divide_up(window, store->worker_count), CONNECTION_BYTES / block_bytes);
     return window > store->in_window ? kvf_min(window - store->in_window, part) : 0;
 }
 
@@ -131,9 +135,11 @@ static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *take
 {
     kvf_holds *wanted = &request->wanted;
     uint32_t first = wanted->next;
-    uint64_t share = kvf_min(kvf_divide_up(wanted->count, store->worker_count), store->batch_blocks);
+    uint64_t share =
+        kvf_min(kvf_divide_up(wanted->count, store->worker_count), store->batch_blocks);
     uint64_t window = open_window(store);
-    while (wanted->next < wanted->count && taken->count < share && kvf_table_has_room(&store->host) &&
+    while (wanted->next < wanted->count && taken->count < share &&
+           kvf_table_has_room(&store->host) &&
            (taken->in_window < window || wanted->holds[wanted->next].slot != KVF_NO_SLOT)) {
         uint32_t position = next_wanted(store, request);
         if (take_from_host(store, request, position) ||
@@ -141,11 +147,13 @@ static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *take
             continue;
         }
         const kvf_key *key = &request->keys[position];
-        uint32_t slot = kvf_table_claim(&store->host, key, request->first_stamp - position, UINT64_MAX);
+        uint32_t slot =
+            kvf_table_claim(&store->host, key, request->first_stamp - position, UINT64_MAX);
         store->host.slots[slot].flags |= KVF_SLOT_FETCHED;
         taken->in_window += taken->disk_slots[taken->count] == KVF_NO_SLOT;
         taken->holds[taken->count] = (kvf_hold){position, slot};
-        taken->errands[taken->count++] = (kvf_errand){key, kvf_slot_memory(store, slot), 0, KVF_ABSENT};
+        taken->errands[taken->count++] =
+            (kvf_errand){key, kvf_slot_memory(store, slot), 0, KVF_ABSENT};
     }
     store->in_window += taken->in_window;
     return wanted->next > first;
@@ -167,7 +175,8 @@ static void fetch(const kvf_store *store, batch *taken)
     }
     taken->remote_trouble.status = KVF_OK;
     if (rest_count > 0) {
-        kvf_trouble_note(&taken->remote_trouble, kvf_remote_run(store->remote, KVF_GET, rest, rest_count), 0);
+        kvf_trouble_note(&taken->remote_trouble,
+                         kvf_remote_run(store->remote, KVF_GET, rest, rest_count), 0);
     }
     for (uint32_t i = 0, next = 0; i < taken->count && next < rest_count; i++) {
         if (taken->remote[i]) {

@@ -28,7 +28,8 @@ static void count(void *user, uint64_t slot, kvf_record_state state, const kvf_r
         return;
     }
     seen->report.blocks++;
-    seen->report.damaged_blocks += !present || (seen->block != NULL && !is_sound(seen, slot, record));
+    seen->report.damaged_blocks +=
+        !present || (seen->block != NULL && !is_sound(seen, slot, record));
 }
 
 static uint64_t allocated_bytes(int fd)

@@ -82,7 +82,8 @@ static void forget(kvf_store *store, const kvf_key *keys, uint64_t count)
     }
 }
 
-static void delete_remotely(kvf_store *store, const kvf_key *keys, uint64_t count, kvf_trouble *trouble)
+static void delete_remotely(kvf_store *store, const kvf_key *keys, uint64_t count,
+                            kvf_trouble *trouble)
 {
     /* A write that has begun would land after the delete. */
     for (uint64_t begun = store->queue_head; !kvf_written_through(store, begun);) {

@@ -60,7 +60,8 @@ kvf_status kvf_move_start(kvf_store *store, kvf_store_ticket *request)
         return KVF_OK;
     }
     kvf_move *move = &request->copies[request->copy_count++];
-    *move = (kvf_move){.request = request, .first = moves->next, .count = moves->count - moves->next};
+    *move =
+        (kvf_move){.request = request, .first = moves->next, .count = moves->count - moves->next};
     moves->next = moves->count;
     kvf_store_wake(store);
     pthread_mutex_unlock(&store->lock);

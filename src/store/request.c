@@ -66,7 +66,8 @@ static kvf_status check_pool(const kvf_store *store, kvf_store_ticket *request,
     bool gets = request->kind == KVF_GETTING;
     KVF_TRY(kvf_copy(store->context, gets ? &theirs : &ours, gets ? &ours : &theirs,
                      &request->options, NULL));
-    uint32_t planes = theirs.plane_count != 0 ? theirs.plane_count : pool->plane_count - theirs.first_plane;
+    uint32_t planes =
+        theirs.plane_count != 0 ? theirs.plane_count : pool->plane_count - theirs.first_plane;
     if (!gets && planes != pool->plane_count) {
         return kvf_fail(KVF_ERROR_INVALID, "a put takes whole blocks, not a range of planes");
     }
@@ -182,7 +183,8 @@ kvf_status kvf_request_make(kvf_store *store, kvf_request_kind kind, const kvf_k
     made->holders = 1;
     made->process = store->process;
     made->kind = kind;
-    kvf_status status = kind == KVF_FLUSHING ? KVF_OK : take_arguments(store, made, keys, items, options);
+    kvf_status status =
+        kind == KVF_FLUSHING ? KVF_OK : take_arguments(store, made, keys, items, options);
     if (status != KVF_OK) {
         free_lists(made);
         drop(made);

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* Large enough for a disk and a socket, and small enough that a request spreads over the workers. */
+/* Large enough for a disk and a socket, and small enough that a request spreads over the workers.
+ */
 #define BATCH_BYTES (8 * KVF_MIB)
 
 kvf_status kvf_store_check(const kvf_store *store)
@@ -173,22 +174,24 @@ static kvf_status count_blocks(const kvf_store *store, const char *name, uint64_
     uint64_t count = bytes / store->schema.block_bytes;
     if (bytes > 0 && (count == 0 || count > KVF_STORE_MAX_BLOCKS)) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "%s is %" PRIu64 "; it must hold from 1 to %llu blocks of %" PRIu64 " bytes",
+                        "%s is %" PRIu64 "; it must hold from 1 to %llu blocks of %" PRIu64
+                        " bytes",
                         name, bytes, KVF_STORE_MAX_BLOCKS, store->schema.block_bytes);
     }
     *blocks = (uint32_t)count;
     return KVF_OK;
 }
 
-static kvf_status make_pool(const kvf_store *store, const kvf_store_desc *desc, uint32_t items, kvf_pool *pool, kvf_pool_info *info)
+static kvf_status make_pool(const kvf_store *store, const kvf_store_desc *desc, uint32_t items,
+                            kvf_pool *pool, kvf_pool_info *info)
 {
     kvf_pool_desc wanted = {.size = sizeof wanted,
-                          .place = KVF_HOST,
-                          .device = desc->device,
-                          .items = items,
-                          .planes = desc->planes,
-                          .plane_count = desc->plane_count,
-                          .packed = desc->packed};
+                            .place = KVF_HOST,
+                            .device = desc->device,
+                            .items = items,
+                            .planes = desc->planes,
+                            .plane_count = desc->plane_count,
+                            .packed = desc->packed};
     *info = (kvf_pool_info){.size = sizeof *info};
     KVF_TRY(kvf_pool_create(store->context, &wanted, pool));
     return kvf_pool_query(store->context, *pool, info);
@@ -237,7 +240,8 @@ static kvf_status build(kvf_store *store, const kvf_store_desc *desc)
     if (desc->remote != NULL) {
         KVF_TRY(kvf_remote_open(desc, &store->schema, &store->remote));
     }
-    KVF_TRY(make_slots(store, desc, store->host_keeps ? host_blocks : 2 * threads * store->batch_blocks));
+    KVF_TRY(make_slots(store, desc,
+                       store->host_keeps ? host_blocks : 2 * threads * store->batch_blocks));
     if (desc->path != NULL) {
         KVF_TRY(kvf_disk_open(store, desc->path, disk_blocks));
     }
@@ -268,13 +272,13 @@ static kvf_status destroy_and_report(kvf_store *store, const kvf_trouble *troubl
     return trouble->status == KVF_OK ? KVF_OK : kvf_fail(trouble->status, "%s", trouble->message);
 }
 
-kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *given, kvf_store **store)
+kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_store **store)
 {
     KVF_TRY(kvf_digests_check());
     KVF_TRY(kvf_context_counters(context, NULL, 0)); /* refuses NULL, and a parent's */
-    kvf_store_desc desc;
-    KVF_TRY(kvf_read_descriptor(&desc, sizeof desc, given, "desc"));
-    KVF_TRY(check_desc(&desc));
+    kvf_store_desc known;
+    KVF_TRY(kvf_read_descriptor(&known, sizeof known, desc, "desc"));
+    KVF_TRY(check_desc(&known));
     if (store == NULL) {
         return kvf_fail(KVF_ERROR_INVALID, "store is NULL");
     }
@@ -284,15 +288,15 @@ kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *given, kvf
     }
     made->context = context;
     made->process = getpid();
-    made->log = desc.log;
-    made->log_user = desc.log_user;
+    made->log = known.log;
+    made->log_user = known.log_user;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
     pthread_cond_init(&made->work, NULL);
     pthread_cond_init(&made->moving, NULL);
     TAILQ_INIT(&made->requests);
     TAILQ_INIT(&made->moves);
-    kvf_status status = build(made, &desc);
+    kvf_status status = build(made, &known);
     if (status != KVF_OK) {
         kvf_trouble trouble = {0};
         kvf_trouble_note(&trouble, status, 0);

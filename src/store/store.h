@@ -212,7 +212,7 @@ static inline void kvf_holds_add(kvf_holds *list, uint32_t position, uint32_t sl
 /* Starts the copy of the moves that were added since the lock was taken, and takes their pins. If
  * the library refuses it, they fail. */
 kvf_status kvf_move_start(kvf_store *store, kvf_store_ticket *request);
-void *kvf_store_reap(void *store);
+void *kvf_store_reap(void *state);
 
 /* ---- The work of a worker. Each returns false if there is none to do now. ---- */
 

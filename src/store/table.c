@@ -72,7 +72,8 @@ static void place(kvf_table *table, uint64_t index, uint32_t slot)
 static void sink(kvf_table *table, uint64_t index, uint32_t slot)
 {
     for (uint64_t child; (child = 2 * index + 1) < table->heap_count; index = child) {
-        child += child + 1 < table->heap_count && stamp_at(table, child + 1) < stamp_at(table, child);
+        child +=
+            child + 1 < table->heap_count && stamp_at(table, child + 1) < stamp_at(table, child);
         if (stamp_at(table, child) >= table->slots[slot].stamp) {
             break;
         }

@@ -14,11 +14,11 @@
 enum {
     KVF_SLOT_LISTED = 1u << 0,
     KVF_SLOT_PINNED = 1u << 1,
-    KVF_SLOT_FILLING = 1u << 2,  /* its bytes are on their way */
-    KVF_SLOT_FETCHED = 1u << 3,  /* they come from a lower tier, which may not have them */
-    KVF_SLOT_FAILED = 1u << 4,   /* they never came */
-    KVF_SLOT_QUEUED = 1u << 5,   /* to be written down */
-    KVF_SLOT_SHARED = 1u << 6    /* the remote tier was seen to have them */
+    KVF_SLOT_FILLING = 1u << 2, /* its bytes are on their way */
+    KVF_SLOT_FETCHED = 1u << 3, /* they come from a lower tier, which may not have them */
+    KVF_SLOT_FAILED = 1u << 4,  /* they never came */
+    KVF_SLOT_QUEUED = 1u << 5,  /* to be written down */
+    KVF_SLOT_SHARED = 1u << 6   /* the remote tier was seen to have them */
 };
 
 typedef struct kvf_slot {

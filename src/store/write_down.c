@@ -65,7 +65,8 @@ static void take_batch(kvf_store *store, batch *taken)
         uint32_t slot = store->queue[store->queue_head++ % store->host.capacity];
         const kvf_slot *block = &store->host.slots[slot];
         taken->host_slots[i] = slot;
-        taken->disk_slots[i] = needs_saving(store, slot) ? claim_disk_slot(store, block) : KVF_NO_SLOT;
+        taken->disk_slots[i] =
+            needs_saving(store, slot) ? claim_disk_slot(store, block) : KVF_NO_SLOT;
         taken->errands[i] = (kvf_errand){.key = &block->key, .block = kvf_slot_memory(store, slot)};
         taken->to_disk |= taken->disk_slots[i] != KVF_NO_SLOT;
     }
@@ -168,7 +169,8 @@ void kvf_store_sync(kvf_store *store, kvf_trouble *loss)
         const kvf_directory *directory = &store->disk->directory;
         kvf_disk_save_index(store);
         pthread_mutex_unlock(&store->lock);
-        int error = fdatasync(directory->blocks) == 0 && fdatasync(directory->index) == 0 ? 0 : errno;
+        int error =
+            fdatasync(directory->blocks) == 0 && fdatasync(directory->index) == 0 ? 0 : errno;
         pthread_mutex_lock(&store->lock);
         if (error != 0) {
             kvf_disk_fail(store, "sync", error);

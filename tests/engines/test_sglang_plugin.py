@@ -41,3 +41,7 @@ for name, call in theirs.items():
 print("replaced", len(theirs))
 """
     assert "replaced 4" in run_inside(["sgl-kernel==0.2.6"], "-c", script)
+
+
+def test_the_storage_back_end_keeps_the_pages_of_the_host_pools():
+    check_inside(TODAY, "inside_sglang_storage.py", SGLANG_PLUGINS="kvferry")

@@ -75,7 +75,8 @@ static uint64_t read_replies(source from, bool as_slots)
     kvf_resp resp = {.receive = receive, .source = &from};
     kvf_reply reply;
     uint64_t sum = 0;
-    while (kvf_resp_next(&resp, &reply) == KVF_OK && fold_reply(&resp, &reply, as_slots, &sum) == KVF_OK) {
+    while (kvf_resp_next(&resp, &reply) == KVF_OK &&
+           fold_reply(&resp, &reply, as_slots, &sum) == KVF_OK) {
         fuzz_reached[REPLIES]++;
         sum++;
     }

@@ -47,7 +47,8 @@ static const char *start_server(void)
     close(fd);
     char *url = scratch(64);
     snprintf(url, 64, "valkey://127.0.0.1:%u", ntohs(address.sin_port));
-    char *program = getenv("KVF_TEST_SERVER") != NULL ? getenv("KVF_TEST_SERVER") : "redis-server";
+    char *program = getenv("KVF_TEST_SERVER");
+    program = program != NULL ? program : "redis-server";
     char *arguments[] = {program,  "--bind", "127.0.0.1", "--port",    strrchr(url, ':') + 1,
                          "--save", "",       "--logfile", "/dev/null", NULL};
     pid_t *process = scratch(sizeof *process);

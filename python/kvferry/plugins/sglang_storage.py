@@ -13,7 +13,7 @@ from kvferry._errors import logger
 
 _STORE_SETTINGS = (
     *("host_bytes", "disk_bytes", "threads", "remote", "remote_timeout", "password"),
-    *("tls_ca_file", "tls_cert_file", "tls_key_file"),
+    *("tls_ca_file", "tls_cert_file", "tls_key_file", "packed"),
 )
 
 
@@ -92,7 +92,9 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         settings = {key: self._settings[key] for key in _STORE_SETTINGS if key in self._settings}
         namespace = json.dumps(meaning).replace('"', "'")
-        return kvferry.Store(self._context, self._like, namespace=namespace, path=folder, **settings)
+        return kvferry.Store(
+            self._context, self._like, namespace=namespace, path=folder, **settings
+        )
 
     def _move(
         self, call: Callable[..., kvferry.Ticket], keys: list[str], pool: kvferry.Pool, ids: Any
@@ -121,10 +123,14 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         self.store.touch(getattr(extra_info, "prefix_keys", None) or [])
         return moved
 
-    def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
         return self._move_pages(self.store.get, keys, host_indices, extra_info)
 
-    def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
         return self._move_pages(self.store.put, keys, host_indices, extra_info)
 
     def batch_get(

@@ -173,8 +173,8 @@ static void refresh(kvf_cluster *cluster, uint32_t round)
     bool answered = false;
     for (uint32_t i = 0, count = cluster->node_count; i < count && !answered; i++) {
         uint32_t node = (round + i) % count;
-        answered = !cluster->stopping && !cluster->nodes[node]->failed &&
-                   consult_unlocked(cluster, node);
+        answered =
+            !cluster->stopping && !cluster->nodes[node]->failed && consult_unlocked(cluster, node);
     }
     for (uint32_t node = 0; node < cluster->node_count && !cluster->stopping; node++) {
         if (!cluster->nodes[node]->failed) {

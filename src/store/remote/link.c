@@ -50,7 +50,8 @@ static kvf_status select_database(kvf_link *link, uint32_t database)
     KVF_TRY(kvf_link_ask(link, command, &reply));
     return reply.type == KVF_REPLY_STATUS
                ? KVF_OK
-               : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %.160s", database, reply.text);
+               : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %.160s", database,
+                          reply.text);
 }
 
 static kvf_status greet(kvf_link *link)

@@ -147,7 +147,8 @@ static void follow_error(session *run, uint32_t index, const kvf_reply *reply)
     abandon(run, index);
 }
 
-static kvf_status receive_block(session *run, uint32_t index, kvf_resp *resp, const kvf_reply *reply)
+static kvf_status receive_block(session *run, uint32_t index, kvf_resp *resp,
+                                const kvf_reply *reply)
 {
     const kvf_schema *schema = run->remote->schema;
     kvf_errand *errand = &run->errands[index];
@@ -333,7 +334,8 @@ uint32_t kvf_remote_servers(const kvf_remote *remote)
     return remote->cluster.owner_count;
 }
 
-kvf_status kvf_remote_open(const kvf_store_desc *desc, const kvf_schema *schema, kvf_remote **remote)
+kvf_status kvf_remote_open(const kvf_store_desc *desc, const kvf_schema *schema,
+                           kvf_remote **remote)
 {
     if (schema->block_bytes + KVF_ENVELOPE_BYTES > MAX_VALUE_BYTES) {
         return kvf_fail(KVF_ERROR_INVALID, "a block has %zu bytes, and a server takes at most %zu",

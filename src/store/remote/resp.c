@@ -138,8 +138,9 @@ bool kvf_reply_is_error(const kvf_reply *reply, const char *code)
 
 static bool move_endpoint(kvf_endpoint *endpoint, const char *host, size_t host_bytes, int64_t port)
 {
-    return host_bytes == 0 ? kvf_endpoint_set(endpoint, endpoint->host, strlen(endpoint->host), port)
-                           : kvf_endpoint_set(endpoint, host, host_bytes, port);
+    return host_bytes == 0
+               ? kvf_endpoint_set(endpoint, endpoint->host, strlen(endpoint->host), port)
+               : kvf_endpoint_set(endpoint, host, host_bytes, port);
 }
 
 bool kvf_reply_redirects(const kvf_reply *reply, kvf_endpoint *to)

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "core/error.h"
-#include "store/parts.h"
 #include "host/thread.h"
+#include "store/parts.h"
 
 static kvf_status give_up(kvf_socket *socket, const char *verb, int os_error)
 {
@@ -60,7 +60,8 @@ kvf_status kvf_socket_connect(kvf_socket *socket, const kvf_endpoint *endpoint)
         return kvf_fail(KVF_ERROR_UNAVAILABLE, "cannot find its address: %s", gai_strerror(error));
     }
     error = ENOENT;
-    for (const struct addrinfo *next = addresses; next != NULL && error != 0; next = next->ai_next) {
+    for (const struct addrinfo *next = addresses; next != NULL && error != 0;
+         next = next->ai_next) {
         kvf_socket_close(socket);
         error = connect_to(socket, next);
     }

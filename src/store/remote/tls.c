@@ -80,7 +80,8 @@ static void load(void)
         return;
     }
     bool whole = true;
-#define FIND(result, name, parameters) whole &= (*(void **)&openssl.name = dlsym(library, #name)) != NULL;
+#define FIND(result, name, parameters)                                                             \
+    whole &= (*(void **)&openssl.name = dlsym(library, #name)) != NULL;
     OPENSSL_CALLS(FIND)
 #undef FIND
     /* Our threads may still be in OpenSSL when the process exits. */
@@ -99,7 +100,8 @@ static const char *reason(const char *otherwise)
 static int bio_read(void *bio, char *into, int capacity)
 {
     size_t count = 0;
-    kvf_status status = kvf_socket_receive(openssl.BIO_get_data(bio), into, (size_t)capacity, &count);
+    kvf_status status =
+        kvf_socket_receive(openssl.BIO_get_data(bio), into, (size_t)capacity, &count);
     return status == KVF_OK ? (int)count : -1;
 }
 
@@ -153,7 +155,8 @@ kvf_status kvf_tls_create(const kvf_store_desc *desc, kvf_tls **tls)
     }
     openssl.ERR_clear_error();
     kvf_tls *made = *tls = calloc(1, sizeof *made);
-    if (made == NULL || (made->context = openssl.SSL_CTX_new(openssl.TLS_client_method())) == NULL ||
+    if (made == NULL ||
+        (made->context = openssl.SSL_CTX_new(openssl.TLS_client_method())) == NULL ||
         (made->bio_method = openssl.BIO_meth_new(BIO_TYPE_SOURCE_SINK, "kvferry")) == NULL) {
         return kvf_out_of_memory("TLS");
     }

@@ -46,7 +46,8 @@ static kvf_status unescape(kvf_secret *secret, const char *at, const char *end)
         }
         char byte = *at;
         if (byte == '%') {
-            if (end - at < 3 || !isxdigit((unsigned char)at[1]) || !isxdigit((unsigned char)at[2])) {
+            if (end - at < 3 || !isxdigit((unsigned char)at[1]) ||
+                !isxdigit((unsigned char)at[2])) {
                 return bad_url("has a %% that two hexadecimal digits do not follow");
             }
             byte = (char)strtol((char[]){at[1], at[2], '\0'}, NULL, 16);

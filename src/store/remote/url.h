@@ -1,4 +1,5 @@
-/* Addresses of servers. No message quotes a URL, because any part of a bad one may be a password. */
+/* Addresses of servers. No message quotes a URL, because any part of a bad one may be a password.
+ */
 #ifndef KVF_STORE_REMOTE_URL_H
 #define KVF_STORE_REMOTE_URL_H
 

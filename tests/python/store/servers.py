@@ -48,7 +48,12 @@ class Server:
         self.options += ["--requirepass", password] if password else []
         self.url = f"valkey://{HOST}:{self.port}"
         self.client = redis.Redis(
-            HOST, self.port, password=password, socket_timeout=10, retry=Retry(NoBackoff(), 1), protocol=2
+            HOST,
+            self.port,
+            password=password,
+            socket_timeout=10,
+            retry=Retry(NoBackoff(), 1),
+            protocol=2,
         )
         self.client.response_callbacks.clear()
         self.start()
@@ -140,7 +145,9 @@ class ScriptedServer:
     def talk(self, peer):
         with contextlib.suppress(OSError, ValueError), peer, peer.makefile("rb") as stream:
             while line := stream.readline():
-                words = [stream.read(int(stream.readline()[1:]) + 2)[:-2] for _ in range(int(line[1:]))]
+                words = [
+                    stream.read(int(stream.readline()[1:]) + 2)[:-2] for _ in range(int(line[1:]))
+                ]
                 usual = {b"PING": b"+PONG\r\n", b"CLUSTER": b"-ERR no cluster\r\n"}
                 reply = usual.get(words[0]) or self.script(words)
                 if reply is None:

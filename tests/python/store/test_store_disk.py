@@ -44,7 +44,9 @@ def patch(file, offset, change):
 
 
 def command(*arguments, status=0):
-    result = subprocess.run([COMMAND, "store", *arguments], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [COMMAND, "store", *arguments], capture_output=True, text=True, check=False
+    )
     assert result.returncode == status, result.stderr
     return result
 
@@ -92,12 +94,16 @@ def test_files_are_private_whatever_the_umask(ctx, path):
         Shelf(ctx, 0, 8, path=path).close()
     finally:
         os.umask(previous)
-    assert [file.stat().st_mode & 0o777 for file in [path, *path.iterdir()]] == [0o700] + 3 * [0o600]
+    assert [file.stat().st_mode & 0o777 for file in [path, *path.iterdir()]] == [0o700] + 3 * [
+        0o600
+    ]
 
 
 def swap_blocks(path):
     data = (path / "kvferry.blocks").read_bytes()
-    (path / "kvferry.blocks").write_bytes(data[BLOCK : 2 * BLOCK] + data[:BLOCK] + data[2 * BLOCK :])
+    (path / "kvferry.blocks").write_bytes(
+        data[BLOCK : 2 * BLOCK] + data[:BLOCK] + data[2 * BLOCK :]
+    )
 
 
 DAMAGE = {
@@ -253,7 +259,15 @@ def test_the_command_describes_a_store(written, tmp_path):
     report = json.loads(command("stat", written, "--json").stdout)
     assert report.pop("allocated_bytes") > 0
     sound = {"damaged_records": 0, "damaged_blocks": 0}
-    assert report == {"namespace": "test", "packing": "none", "format": 1, "planes": 3, "block_bytes": BLOCK, "blocks": 8, **sound}
+    assert report == {
+        "namespace": "test",
+        "packing": "none",
+        "format": 1,
+        "planes": 3,
+        "block_bytes": BLOCK,
+        "blocks": 8,
+        **sound,
+    }
     assert "kvferry.header" in command("stat", tmp_path, status=1).stderr
     assert "needs a directory" in command("verify", status=2).stderr
     assert "usage" in command("repair", written, status=2).stderr

@@ -118,12 +118,17 @@ def test_passwords_work_and_are_never_shown(ctx, serve, caplog):
     server("ACL", "SETUSER", "cache", "on", ">other", "~kvferry:*", "+get", "+set", "+exists")
     address = f"{HOST}:{server.port}"
     share(ctx, KEYS[:4], remote=f"redis://:{ESCAPED_SECRET}@{address}")
-    for settings in ({"remote": server.url, "password": SECRET}, {"remote": f"valkey://cache:other@{address}"}):
+    for settings in (
+        {"remote": server.url, "password": SECRET},
+        {"remote": f"valkey://cache:other@{address}"},
+    ):
         with Shelf(ctx, **settings) as shelf:
             assert shelf.get(KEYS[:4]) == KEYS[:4]
     assert "needs a password" in refusal(ctx, remote=server.url)
     assert "database 99" in refusal(ctx, remote=server.url + "/99", password=SECRET)
-    with ScriptedServer(lambda words: b"-ERR unknown command " + b" ".join(words) + b"\r\n") as echo:
+    with ScriptedServer(
+        lambda words: b"-ERR unknown command " + b" ".join(words) + b"\r\n"
+    ) as echo:
         shown = [refusal(ctx, remote=url, password=SECRET + "!") for url in (server.url, echo.url)]
     assert all("refuses the user or the password" in text for text in shown)
     with Shelf(ctx, remote=f"redis://:{ESCAPED_SECRET}@{address}") as shelf:
@@ -166,7 +171,11 @@ def certify(folder, name, subject):
     files = folder / f"{name}.crt", folder / f"{name}.key"
     key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", files[1]]
     subjects = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={subject}"]
-    subprocess.run(["openssl", "req", "-x509", *key, *subjects, "-out", files[0]], check=True, capture_output=True)
+    subprocess.run(
+        ["openssl", "req", "-x509", *key, *subjects, "-out", files[0]],
+        check=True,
+        capture_output=True,
+    )
     return files
 
 
@@ -224,13 +233,15 @@ def test_tls_checks_both_ends(ctx, serve, tmp_path, subject, host, other_host):
     ids=lambda reply: repr(reply)[:24],
 )
 def test_a_bad_reply_is_a_miss(ctx, reply):
-    with ScriptedServer(lambda _: reply and reply.replace(b"{port}", b"%d" % server.port)) as server:
-        with Shelf(ctx, remote=server.url, remote_timeout=0.2) as shelf:
-            assert shelf.get(KEYS[:6]) == []
-            assert shelf.miss.isprintable()
-            assert shelf.lookup(KEYS[:6]) == 0
-            shelf.put(KEYS[:6])
-            assert not shelf.flushes()
+    with (
+        ScriptedServer(lambda _: reply and reply.replace(b"{port}", b"%d" % server.port)) as server,
+        Shelf(ctx, remote=server.url, remote_timeout=0.2) as shelf,
+    ):
+        assert shelf.get(KEYS[:6]) == []
+        assert shelf.miss.isprintable()
+        assert shelf.lookup(KEYS[:6]) == 0
+        shelf.put(KEYS[:6])
+        assert not shelf.flushes()
 
 
 def test_a_delete_waits_for_the_write_that_it_must_undo(ctx):
