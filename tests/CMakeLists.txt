@@ -64,6 +64,7 @@ endfunction()
 
 kvf_add_suite(bad_input none)
 kvf_add_suite(host none)
+kvf_add_suite(overlap none)
 kvf_add_suite(codec none SOURCES codec/fuzz.c codec/samples.c)
 kvf_add_suite(plan none)
 kvf_add_suite(routes fake gpu)

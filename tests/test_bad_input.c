@@ -34,6 +34,7 @@ TEST(a_bad_context_descriptor)
     INVALID(desc.size = SIZE_MAX, "size");
     INVALID(desc.accelerator = 77, "77");
     INVALID(desc.flags = 1u << 20, "flags");
+    INVALID(desc.favor = 9, "favor is 9");
     INVALID(desc.cpu_threads = 1000000, "1000000");
     INVALID(desc.device_staging_bytes = 4096, "device_staging_bytes is 4096");
     INVALID(desc.host_staging_bytes = UINT64_MAX, "host_staging_bytes");

@@ -117,6 +117,7 @@ static kvf_facts random_facts(void)
     facts.mixed_alias = over_link && one_in(4);
     facts.two_devices = dst == KVF_DEVICE && src == KVF_DEVICE && one_in(4);
     facts.ring_busy = one_in(4);
+    facts.favor = (kvf_favor)random_below(KVF_FAVOR_MODEL + 1);
     facts.no_kernels = one_in(4) ? "no kernels here" : NULL;
     return facts;
 }

@@ -29,12 +29,15 @@ TEST(random_pools_through_default_rings_with_no_batch_call)
         fake.set("aliases", 1);
         fake.set("jitter_us", 2);
     }
-    use_context((kvf_context_desc){.flags = KVF_CONTEXT_NO_BATCH});
+    use_context((kvf_context_desc){.flags = KVF_CONTEXT_NO_BATCH, .favor = KVF_FAVOR_COPY});
     run_random_pools((scenario){.rounds = rig.rounds / 3, .salt = 2});
 }
 
 TEST(random_spans)
 {
+    kvf_context_desc desc = small_staging();
+    desc.favor = KVF_FAVOR_MODEL;
+    use_context(desc);
     run_random_spans((scenario){.rounds = rig.rounds / 2, .salt = 3});
 }
 

@@ -27,7 +27,7 @@ void fake_note_device(int device);
 bool fake_is_lost(int device);
 uint64_t fake_random(void);
 void fake_sleep_us(int64_t microseconds);
-void fake_linger(void); /* for LATENCY_US */
+void fake_linger(void);            /* for LATENCY_US */
 void *fake_allocate(size_t bytes); /* zeroed; aborts when memory runs out */
 
 /* ---- memory.c: these take a lock of their own ---- */

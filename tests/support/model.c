@@ -30,15 +30,22 @@ model_pool *pool_describe(memory_kind kind, uint64_t items, uint32_t planes, uin
     return pool;
 }
 
-/* Each base is split at random between the plane and its table entry. */
+/* Each base is split at random between the plane and a table entry, which planes may share. */
 static void move_bases_to_table(kvf_plane *planes, const model_pool *pool, buffer *table)
 {
     uint64_t start = buffer_device_address(pool->buffers[0]);
+    uint64_t shared_entries = one_in(3) ? random_between(1, pool->plane_count) : 0;
+    bool backwards = one_in(3);
     for (uint32_t i = 0; i < pool->plane_count; i++) {
+        uint64_t index = backwards ? pool->plane_count - 1 - i : i;
         planes[i].base = one_in(2) ? 0 : random_below(pool->planes[i].base + 1);
-        planes[i].base_entry = table->address + i * sizeof(uint64_t);
+        if (shared_entries != 0) {
+            index = random_below(shared_entries);
+            planes[i].base = pool->planes[i].base + index;
+        }
+        planes[i].base_entry = table->address + index * sizeof(uint64_t);
         uint64_t entry = start + pool->planes[i].base - planes[i].base;
-        memcpy(table->model + i * sizeof entry, &entry, sizeof entry);
+        memcpy(table->model + index * sizeof entry, &entry, sizeof entry);
     }
     buffer_store(table, 0, pool->plane_count * sizeof(uint64_t));
 }
