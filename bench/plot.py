@@ -1,0 +1,80 @@
+"""Plot speed by piece size, from `kvferry bench pieces packed --json`."""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from report import Record, load, size
+
+MODEL_PLANES = 64
+DIRECTIONS = {"h2d": "Load: host to GPU", "d2h": "Store: GPU to host"}
+BASELINES = {
+    "block": ("a block for each piece, whole GPU", "#a6761d", "^"),
+    "warp16": ("a warp for each piece, 16 blocks", "#7570b3", "s"),
+    "warp2": ("a warp for each piece, 2 blocks", "#e7298a", "v"),
+    "batch": ("cuMemcpyBatchAsync", "#666666", "D"),
+    "loop": ("memcpy loop", "#b0b0b0", "x"),
+}
+
+
+def points(rows: list[Record], baseline: str | None = None) -> tuple[list[float], list[float]]:
+    results = {
+        row["piece_bytes"]: row if baseline is None else row["baselines"].get(baseline, {})
+        for row in rows
+    }
+    sizes = sorted(size for size, result in results.items() if result.get("gbps") is not None)
+    return sizes, [results[size]["gbps"] for size in sizes]
+
+
+def draw(axes: Axes, rows: list[Record]) -> None:
+    raw = [row for row in rows if row["suite"] == "pieces" and row["planes"] == MODEL_PLANES]
+    packed = [row for row in rows if row["suite"] == "packed" and row["model"].endswith("pieces")]
+    if not raw:
+        raise ValueError("it has no rows of the pieces suite")
+    ours = {"linewidth": 2.5, "marker": "o", "zorder": 3}
+    axes.plot(*points(packed), label="kvferry, packed pool, real KV", color="#1b9e77", **ours)
+    axes.plot(*points(raw), label="kvferry", color="#1f5fbf", **ours)
+    link = statistics.median(row["link_gbps"] for row in raw)
+    axes.axhline(link, label="the link: one large memcpy", color="black", linestyle="--", lw=1)
+    for name, (label, color, marker) in BASELINES.items():
+        axes.plot(*points(raw, name), label=label, color=color, marker=marker, lw=1, markersize=4)
+    axes.set_xscale("log", base=2)
+    ticks = [1 << shift for shift in range(7, 22, 2)]
+    axes.set_xticks(ticks, [size(tick) for tick in ticks], fontsize=8)
+    axes.set_xlabel("piece: one page of one plane")
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot(runs: list[Record], output: Path) -> None:
+    rows = [row for run in runs for row in run["rows"]]
+    figure, panels = pyplot.subplots(1, 2, figsize=(11, 4.8), sharey=True, layout="constrained")
+    for axes, (direction, title) in zip(panels, DIRECTIONS.items(), strict=True):
+        draw(axes, [row for row in rows if row.get("direction") == direction])
+        axes.set_title(title)
+    panels[0].set_ylabel("GB/s of KV cache")
+    gpu = runs[0]["hardware"]["devices"][runs[0]["device"]]["name"]
+    figure.suptitle(f"Random pages of {MODEL_PLANES} planes on an {gpu}")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
+    figure.savefig(output, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json")
+    parser.add_argument("--output", type=Path, default=Path("speed.png"))
+    arguments = parser.parse_args()
+    try:
+        plot([load(path) for path in arguments.runs], arguments.output)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot plot this run: {error}")
+
+
+if __name__ == "__main__":
+    main()
