@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -369,6 +370,24 @@ TEST(created_pools_copy_both_ways)
     assert_int_equal(counter("fallback_pageable"), 0);
 }
 
+/* The driver may refuse such memory, but touching its pages beforehand must not be a write. */
+TEST(pinning_a_read_only_mapping_does_not_crash)
+{
+    kvf_plane plane = {
+        .base = (uintptr_t)map_pages(8 * MIB), .item_stride = MIB, .segment_bytes = MIB};
+    assert_int_equal(mprotect((void *)plane.base, 8 * MIB, PROT_READ), 0);
+    kvf_pool_desc desc = {.size = sizeof desc,
+                          .items = 8,
+                          .planes = &plane,
+                          .plane_count = 1,
+                          .flags = KVF_POOL_PIN | KVF_POOL_READ_ONLY};
+    kvf_status status = kvf_pool_wrap(rig.context, &desc, &(kvf_pool){0});
+    if (status != KVF_OK) {
+        assert_error(status, status, "cannot pin");
+    }
+    assert_int_equal(counter("pinned_bytes"), status == KVF_OK ? 8 * MIB : 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -388,6 +407,7 @@ int main(void)
         CASE(a_pool_that_cannot_grow_further_says_so_and_works),
         CASE(a_pool_can_be_closed_while_it_grows),
         CASE(created_pools_copy_both_ways),
+        CASE(pinning_a_read_only_mapping_does_not_crash),
     };
     return run_suite("pinning", ANY_DRIVER, tests, COUNT_OF(tests));
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/futex.h>
 #include <linux/mempolicy.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -68,11 +69,20 @@ typedef struct touch_state {
     uint64_t end;
 } touch_state;
 
+/* Has the kernel add nothing to a word, which fails where a store of ours would crash. */
+static bool is_writable(uint64_t word)
+{
+    return syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, 0, word,
+                   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0)) >= 0 ||
+           errno != EFAULT;
+}
+
 static void touch_step(uint64_t start, uint64_t end)
 {
     uint64_t page = kvf_page_bytes();
     uint64_t aligned = kvf_round_down(start, page);
-    if (madvise(kvf_pointer(aligned), end - aligned, MADV_POPULATE_WRITE) == 0 || errno != EINVAL) {
+    if (madvise(kvf_pointer(aligned), end - aligned, MADV_POPULATE_WRITE) == 0 || errno != EINVAL ||
+        !is_writable(aligned)) {
         return;
     }
     /* Before Linux 5.14. Adding nothing is a write that loses no concurrent store. */
