@@ -194,6 +194,27 @@ TEST(a_copy_may_name_1024_descriptors_and_no_more)
     assert_buffer(memory);
 }
 
+/* Nobody asks about the copies that have ended, so only the library can find that out. */
+TEST(a_stream_does_not_share_the_ring_of_a_stalled_one_while_another_is_idle)
+{
+    enum { STREAMS = 9 };
+    request copies[STREAMS];
+    need_fake();
+    fake.set("latency_us", 500); /* so that each stream ends after its workers */
+    for (int i = 0; i < STREAMS; i++) {
+        copies[i] = copy_along(&(way){ON_DEVICE, PAGEABLE, KVF_ROUTE_CPU}, 2, KIB);
+        copies[i].options.stream = new_stream(KVF_CU_STREAM_NON_BLOCKING);
+    }
+    gate *closed = gate_close(copies[0].options.stream);
+    kvf_ticket_release(start(&copies[0]));
+    for (int i = 1; i < STREAMS; i++) {
+        kvf_ticket_release(start(&copies[i]));
+        assert_cuda(cuda.cuStreamSynchronize(copies[i].options.stream));
+    }
+    gate_open(closed);
+    assert_int_equal(counter("fallback_staging_busy"), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -204,6 +225,7 @@ int main(void)
         CASE(id_lists_wait_for_room_and_may_be_larger_than_all_of_it),
         CASE(spans_wait_for_the_descriptors_of_earlier_copies),
         CASE(a_copy_may_name_1024_descriptors_and_no_more),
+        CASE(a_stream_does_not_share_the_ring_of_a_stalled_one_while_another_is_idle),
     };
     return run_suite("limits", ANY_DRIVER, tests, COUNT_OF(tests));
 }

@@ -1,6 +1,6 @@
 #include "core/lane.h"
 
-#include "core/device.h"
+#include "core/job.h"
 
 /* Seven eighths of the staging memory are rings; the rest is for id lists. A device ring is deep,
  * since a kernel may wait a millisecond for its turn beside a model. Host rings are many, since
@@ -108,6 +108,11 @@ kvf_status kvf_lanes_take(kvf_device *device, kvf_lanes *lanes, void *stream, bo
 {
     pthread_mutex_lock(&lanes->lock);
     kvf_lane *found = own_or_free(lanes, stream);
+    if (found == NULL || !found->ready) {
+        /* A copy that has ended holds its lane until somebody looks. */
+        kvf_jobs_reap(device->context);
+        found = own_or_free(lanes, stream);
+    }
     kvf_status status = KVF_OK;
     if (found == NULL) {
         kvf_fall_back(device->context, KVF_COUNT_STAGING_BUSY, NULL);
