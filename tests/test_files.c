@@ -1,6 +1,7 @@
 /* Files as a place: the five directions that touch one, on both I/O back ends. */
 #include "support/scenario.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -121,6 +122,18 @@ IO_TEST(a_descriptor_that_appends_does_not_put_bytes_in_the_wrong_place)
     }
     assert_buffer(file);
     assert_int_equal(lseek(file->fd, 0, SEEK_END), 8192);
+}
+
+IO_TEST(a_pipe_is_not_taken_for_a_file)
+{
+    buffer *memory = buffer_new(PAGEABLE, 100);
+    buffer *file = buffer_new(IN_FILE, 100);
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    kvf_status status = copy_span(file, 0, ends[1], memory, 0, 100);
+    close(ends[0]);
+    close(ends[1]);
+    assert_error(status, KVF_ERROR_IO, strerror(ESPIPE));
 }
 
 IO_TEST(file_offsets_past_4_gib)
@@ -279,6 +292,7 @@ int main(void)
         IO_CASES(copies_that_share_a_sector_keep_each_others_bytes),
         IO_CASES(an_unaligned_write_at_the_end_of_a_direct_file_leaves_its_exact_size),
         IO_CASES(a_descriptor_that_appends_does_not_put_bytes_in_the_wrong_place),
+        IO_CASES(a_pipe_is_not_taken_for_a_file),
         IO_CASES(file_offsets_past_4_gib),
         IO_CASES(disk_copies_survive_a_thread_that_frees_launches_and_synchronises),
         IO_CASES(random_pools),

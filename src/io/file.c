@@ -65,6 +65,8 @@ void kvf_file_inspect(kvf_file *file, int fd, bool writes)
         file->error = EBADF;
     } else if (writes && (flags & O_APPEND) != 0) {
         file->error = EINVAL; /* Linux would ignore the offset */
+    } else if (S_ISFIFO(status.st_mode) || S_ISSOCK(status.st_mode)) {
+        file->error = ESPIPE; /* io_uring would ignore it */
     }
     file->in_memory = is_in_memory(fd);
     file->alignment = (flags & O_DIRECT) != 0 ? direct_alignment(fd) : 0;
