@@ -499,6 +499,14 @@ TEST(a_pool_that_does_not_fit_on_the_disk_leaves_no_file)
     assert_int_equal(access(file->buffers[0]->path, F_OK), -1);
 }
 
+TEST(probing_a_path_under_a_file_size_limit_does_not_end_the_process)
+{
+    defer_early(limit_file_size, NULL);
+    limit_file_size((void *)6000);
+    kvf_path_info info = {.size = sizeof info};
+    assert_error(kvf_path_query(rig.context, rig.directory, &info), KVF_ERROR_IO, strerror(EFBIG));
+}
+
 TEST(threads_do_the_work_where_io_uring_is_forbidden)
 {
     need_io(KVF_IO_URING);
@@ -555,6 +563,7 @@ int main(void)
         IO_CASES(a_file_opens_where_o_direct_is_refused_at_once_or_at_the_first_transfer),
         IO_CASES(a_file_is_created_where_fallocate_is_refused),
         CASE(a_pool_that_does_not_fit_on_the_disk_leaves_no_file),
+        CASE(probing_a_path_under_a_file_size_limit_does_not_end_the_process),
         CASE(threads_do_the_work_where_io_uring_is_forbidden),
         CASE(copies_survive_an_io_uring_that_stops_working),
     };

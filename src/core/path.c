@@ -81,7 +81,8 @@ kvf_status kvf_path_query(kvf_context *context, const char *path, kvf_path_info 
     snprintf(copy, sizeof copy, "%s", path);
     const char *directory = S_ISDIR(status.st_mode) ? copy : dirname(copy);
     snprintf(name, sizeof name, "%s/.kvferry-probe-XXXXXX", directory);
-    int fd = mkostemp(name, O_CLOEXEC);
+    errno = EFBIG;
+    int fd = kvf_file_size_is_allowed(PROBE_BYTES) ? mkostemp(name, O_CLOEXEC) : -1;
     if (fd < 0) {
         return kvf_fail(KVF_ERROR_IO, "cannot make a file in %.250s: %s", directory,
                         kvf_os_error_text(errno));

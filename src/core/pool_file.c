@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "core/pool.h"
@@ -40,9 +39,7 @@ static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bo
 
 static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64_t bytes)
 {
-    /* Past the limit the kernel would send this thread a signal that ends the process. */
-    struct rlimit limit;
-    int error = getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur ? EFBIG : EINTR;
+    int error = kvf_file_size_is_allowed(bytes) ? EINTR : EFBIG;
     while (error == EINTR) {
         error = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
     }

@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -104,6 +105,12 @@ bool kvf_file_try_direct(kvf_file *file)
         fcntl(file->fd, F_SETFL, flags);
     }
     return works;
+}
+
+bool kvf_file_size_is_allowed(uint64_t bytes)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur;
 }
 
 uint32_t kvf_files_find(const kvf_file *files, uint32_t count, const kvf_file *file)

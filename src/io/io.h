@@ -60,6 +60,9 @@ int kvf_file_keep(kvf_file *file);
 /* Turns O_DIRECT on if a real read works with it. The file must not be empty. */
 bool kvf_file_try_direct(kvf_file *file);
 
+/* Making a file longer than the process may sends the thread a signal that ends the process. */
+bool kvf_file_size_is_allowed(uint64_t bytes);
+
 /* The index of the first of `files` that is the same file, or `count`. */
 uint32_t kvf_files_find(const kvf_file *files, uint32_t count, const kvf_file *file);
 

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -59,9 +58,7 @@ static bool ends_by(const kvf_file *file, uint64_t offset)
  * never gets past that sector. */
 static bool passes_size_limit(const kvf_io_op *op)
 {
-    struct rlimit limit;
-    return op->writes && getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
-           op->offset + op->bytes > limit.rlim_cur;
+    return op->writes && !kvf_file_size_is_allowed(op->offset + op->bytes);
 }
 
 /* Moves at least the first `needed` bytes of a plain operation. */
