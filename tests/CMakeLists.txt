@@ -77,11 +77,13 @@ kvf_add_suite(packed fake gpu SOURCES codec/samples.c)
 kvf_add_suite(cufile fake gpu)
 kvf_add_suite(exhaustion fake WRAP malloc calloc realloc aligned_alloc posix_memalign mmap64 munmap
                                    pthread_create)
-kvf_add_suite(disk_faults fake gpu SOURCES support/disk.c
-              WRAP preadv64 pwritev64 fdatasync fallocate64 open64 fcntl64 io_uring_queue_init
-                   io_uring_submit_and_wait)
+set(faulty_disk SOURCES support/disk.c WRAP preadv64 pwritev64 fdatasync fallocate64 open64 fcntl64
+                close io_uring_queue_init io_uring_submit_and_wait)
+kvf_add_suite(disk_faults fake gpu ${faulty_disk})
+kvf_add_suite(write_back none ${faulty_disk})
 if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
   target_compile_definitions(test_disk_faults PRIVATE KVF_HAVE_URING)
+  target_compile_definitions(test_write_back PRIVATE KVF_HAVE_URING)
 endif()
 if(KVF_HAVE_STORE)
   kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)

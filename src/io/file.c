@@ -73,6 +73,13 @@ void kvf_file_inspect(kvf_file *file, int fd, bool writes)
     file->alignment = (flags & O_DIRECT) != 0 ? direct_alignment(fd) : 0;
 }
 
+int kvf_file_reopen(int fd, int flags)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    return open(path, flags | (fcntl(fd, F_GETFL) & (O_SYNC | O_DSYNC)) | O_CLOEXEC);
+}
+
 int kvf_file_keep(kvf_file *file)
 {
     if (file->error != 0) {
@@ -80,10 +87,7 @@ int kvf_file_keep(kvf_file *file)
     }
     /* A direct write of part of a sector has to read the rest. */
     if (file->write_only && file->alignment != 0) {
-        char path[32];
-        snprintf(path, sizeof path, "/proc/self/fd/%d", file->given_fd);
-        int flags = fcntl(file->given_fd, F_GETFL) & (O_DIRECT | O_SYNC | O_DSYNC);
-        file->fd = open(path, flags | O_RDWR | O_CLOEXEC);
+        file->fd = kvf_file_reopen(file->given_fd, O_RDWR | O_DIRECT);
     }
     if (file->fd < 0) {
         file->fd = fcntl(file->given_fd, F_DUPFD_CLOEXEC, 0);

@@ -54,6 +54,9 @@ void kvf_io_close(kvf_io_state *io);
 /* Learns what a descriptor is and allows, without keeping it. */
 void kvf_file_inspect(kvf_file *file, int fd, bool writes);
 
+/* Opens the file anew, with `flags` and the descriptor's own O_SYNC or O_DSYNC. -1: see errno. */
+int kvf_file_reopen(int fd, int flags);
+
 /* Makes an inspected descriptor ours, so that the caller may close its own. Returns an errno. */
 int kvf_file_keep(kvf_file *file);
 

@@ -107,9 +107,7 @@ static int move_range(const kvf_file *file, bool writes, char *memory, kvf_range
 /* A direct write of the whole sector would make the file longer than was asked. */
 static int write_past_last_sector(const kvf_file *file, char *memory, kvf_range range)
 {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file->fd);
-    kvf_file buffered = {.fd = open(path, O_WRONLY | O_CLOEXEC)};
+    kvf_file buffered = {.fd = kvf_file_reopen(file->fd, O_WRONLY)};
     if (buffered.fd < 0) {
         return errno;
     }

@@ -70,16 +70,18 @@ void disk_refuse(disk_refusals refusals)
 void disk_resume(void)
 {
     pthread_mutex_lock(&lock);
-    if (disk.stall_pipe[1] != 0) {
-        close(disk.stall_pipe[1]);
-        disk.stall_pipe[1] = 0;
-    }
+    int pipe_end = disk.stall_pipe[1];
+    disk.stall_pipe[1] = 0;
     for (size_t i = 0; i < disk.count; i++) {
         disk.faults[i].stalls = false;
     }
     disk.resumptions++;
+    disk.refusals.close_stalls = false;
     pthread_cond_broadcast(&resumed);
     pthread_mutex_unlock(&lock);
+    if (pipe_end != 0) {
+        close(pipe_end);
+    }
 }
 
 void disk_heal(void)
@@ -142,6 +144,22 @@ WRAPPED(int, fdatasync, (int fd))
     return error != 0 ? fail_with(error) : __real_fdatasync(fd);
 }
 
+WRAPPED(int, close, (int fd))
+{
+    if (gettid() == getpid()) {
+        return __real_close(fd);
+    }
+    pthread_mutex_lock(&lock);
+    disk_refusals refused = disk.refusals;
+    disk.tally.stalled += refused.close_stalls;
+    for (uint64_t before = disk.resumptions; refused.close_stalls && disk.resumptions == before;) {
+        pthread_cond_wait(&resumed, &lock);
+    }
+    pthread_mutex_unlock(&lock);
+    int result = __real_close(fd);
+    return refused.close != 0 ? fail_with(refused.close) : result;
+}
+
 static void apply(disk_fault *fault, uint64_t offset, verdict *found)
 {
     disk.tally.hits++;
@@ -163,7 +181,8 @@ static verdict judge(int fd, bool writes, const struct iovec *parts, int count, 
 {
     struct stat status = {0};
     fstat(fd, &status);
-    bool direct = (__real_fcntl64(fd, F_GETFL, 0) & O_DIRECT) != 0;
+    int flags = __real_fcntl64(fd, F_GETFL, 0);
+    bool direct = (flags & O_DIRECT) != 0;
     uint64_t end = offset;
     for (int i = 0; i < count; i++) {
         end += parts[i].iov_len;
@@ -171,6 +190,7 @@ static verdict judge(int fd, bool writes, const struct iovec *parts, int count, 
     pthread_mutex_lock(&lock);
     verdict found = {direct ? disk.refusals.direct_io : 0, UINT64_MAX, false, disk.resumptions};
     disk.tally.writes_since_sync += writes;
+    disk.tally.writes_without_dsync += writes && (flags & O_DSYNC) == 0;
     for (size_t i = 0; i < disk.count; i++) {
         disk_fault *fault = &disk.faults[i];
         if (disk.inodes[i] == status.st_ino && fault->writes == writes && offset < fault->end &&

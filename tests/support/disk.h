@@ -22,12 +22,14 @@ typedef struct disk_refusals {
     int direct_open; /* open or fcntl with O_DIRECT */
     int direct_io;   /* any transfer on such a descriptor */
     int fallocate, sync;
+    int close;         /* on the library's threads */
+    bool close_stalls; /* the same, until disk_resume */
     int uring, uring_submit;
 } disk_refusals;
 
 typedef struct disk_tally {
     int hits, stalled, syncs, uring_entries;
-    int writes_since_sync;
+    int writes_since_sync, writes_without_dsync;
 } disk_tally;
 
 /* Both last until disk_heal, or the end of the test. */
