@@ -17,6 +17,27 @@ static kvf_ticket *start_write(int fd, uint64_t offset, uint64_t bytes, uint32_t
     return ticket;
 }
 
+IO_TEST(an_error_at_the_close_of_our_descriptor_fails_the_write)
+{
+    buffer *file = buffer_new(IN_FILE, 4 * KIB);
+    disk_refuse((disk_refusals){.close = EDQUOT});
+    kvf_ticket *ticket = start_write(file->fd, 0, 4 * KIB, 0);
+    assert_fails(ticket, KVF_ERROR_IO, strerror(EDQUOT), 0);
+}
+
+IO_TEST(a_close_that_stalls_holds_up_no_other_copy)
+{
+    request other = whole_copy(pool_new(PAGEABLE, 2, 1, 64), pool_new(PAGEABLE, 2, 1, 64));
+    buffer *file = buffer_new(IN_FILE, 4 * KIB);
+    disk_refuse((disk_refusals){.close_stalls = true});
+    kvf_ticket *ticket = start_write(file->fd, 0, 4 * KIB, 0);
+    await(disk_seen().stalled > 0);
+    assert_copy(&other);
+    assert_status(kvf_ticket_wait(ticket, 0), KVF_PENDING);
+    disk_heal();
+    assert_finishes(ticket);
+}
+
 IO_TEST(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync)
 {
     buffer *file = buffer_new(IN_FILE, 4 * KIB);
@@ -33,6 +54,8 @@ IO_TEST(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        IO_CASES(an_error_at_the_close_of_our_descriptor_fails_the_write),
+        IO_CASES(a_close_that_stalls_holds_up_no_other_copy),
         IO_CASES(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync),
     };
     return run_suite("write_back", NO_DRIVER, tests, COUNT_OF(tests));

@@ -103,6 +103,9 @@ kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buf
                            int *os_error);
 kvf_status kvf_io_sync(const kvf_file *file, int *os_error);
 
+/* Closes our descriptor now, unless cuFile knows it. */
+kvf_status kvf_io_finish(kvf_file *file, int *os_error);
+
 /* Sets the last error. */
 kvf_status kvf_io_failure(const kvf_io_op *op, const char *cause);
 

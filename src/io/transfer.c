@@ -213,15 +213,30 @@ kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buf
                                                           : kvf_os_error_text(error));
 }
 
+static kvf_status late_failure(const kvf_file *file, const char *verb, int *os_error)
+{
+    char text[32];
+    *os_error = errno;
+    return kvf_fail(KVF_ERROR_IO, "cannot %s %.200s: %s", verb, name_of(file, text),
+                    kvf_os_error_text(*os_error));
+}
+
 kvf_status kvf_io_sync(const kvf_file *file, int *os_error)
 {
     while (file->error == 0 && fdatasync(file->fd) != 0) {
         if (errno != EINTR) {
-            char text[32];
-            *os_error = errno;
-            return kvf_fail(KVF_ERROR_IO, "cannot sync %.200s: %s", name_of(file, text),
-                            kvf_os_error_text(*os_error));
+            return late_failure(file, "sync", os_error);
         }
     }
     return KVF_OK;
+}
+
+kvf_status kvf_io_finish(kvf_file *file, int *os_error)
+{
+    int fd = file->fd;
+    if (fd < 0 || file->cufile_handle != NULL) {
+        return KVF_OK;
+    }
+    file->fd = -1;
+    return close(fd) == 0 ? KVF_OK : late_failure(file, "flush", os_error);
 }

@@ -73,18 +73,6 @@ static kvf_status choose_back_end(kvf_job *job, uint32_t alignment)
     return KVF_OK;
 }
 
-static void sync_destination(kvf_job *job)
-{
-    const kvf_side *dst = &job->request.sides[KVF_DST];
-    for (uint32_t i = 0; i < dst->file_count; i++) {
-        int os_error = 0;
-        kvf_status status = kvf_io_sync(&dst->files[i], &os_error);
-        if (status != KVF_OK) {
-            kvf_job_fail_all(job, status, os_error);
-        }
-    }
-}
-
 kvf_status kvf_file_crew(kvf_job *job, kvf_crew *crew)
 {
     const kvf_request *request = &job->request;
@@ -98,14 +86,13 @@ kvf_status kvf_file_crew(kvf_job *job, kvf_crew *crew)
         alignment == 0 ? (uint32_t)kvf_max(job->context->settings.cpu_threads, MIN_BUFFERED_THREADS)
         : writes       ? DIRECT_WRITE_THREADS
                        : DIRECT_READ_THREADS;
-    *crew = (kvf_crew){
-        .run = kvf_file_run_threads,
-        .conclude =
-            writes && (job->options.flags & KVF_COPY_DURABLE) != 0 ? sync_destination : NULL,
-        .kind = writes ? KVF_WRITING : KVF_READING,
-        .workers = threads,
-        .depth = threads,
-        .min_task_bytes = kvf_clamp(request->bytes / pieces, MIN_TASK_BYTES, UNCUT_BYTES)};
+    *crew = (kvf_crew){.run = kvf_file_run_threads,
+                       .conclude = kvf_file_conclude,
+                       .kind = writes ? KVF_WRITING : KVF_READING,
+                       .workers = threads,
+                       .depth = threads,
+                       .min_task_bytes =
+                           kvf_clamp(request->bytes / pieces, MIN_TASK_BYTES, UNCUT_BYTES)};
     if (job->io == KVF_IO_URING) {
         crew->run = kvf_file_run_uring;
         crew->workers =

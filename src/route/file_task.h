@@ -31,6 +31,9 @@ void kvf_file_task_salvage(kvf_file_worker *worker, const kvf_hop *task);
 
 void kvf_file_worker_free(kvf_file_worker *worker);
 
+/* file_end.c: as kvf_crew.conclude. */
+void kvf_file_conclude(kvf_job *job);
+
 /* packed.c: a task with a packed side, whether or not a side is a file. Blocks. */
 kvf_status kvf_packed_task_run(kvf_file_worker *worker, const kvf_hop *task);
 
