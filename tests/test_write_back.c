@@ -17,6 +17,27 @@ static kvf_ticket *start_write(int fd, uint64_t offset, uint64_t bytes, uint32_t
     return ticket;
 }
 
+/* The kernel reports lost pages to one sync only, whichever copy wrote them. */
+IO_TEST(a_failed_sync_fails_every_durable_copy_that_was_writing_the_file)
+{
+    buffer *file = buffer_new(IN_FILE, 8 * KIB);
+    buffer *other = buffer_new(IN_FILE, 4 * KIB);
+    disk_inject((disk_fault){.file = file, .writes = true, .end = 4 * KIB, .stalls = true});
+    disk_inject((disk_fault){.file = other, .writes = true, .stalls = true});
+    kvf_ticket *under_way = start_write(file->fd, 0, 4 * KIB, KVF_COPY_DURABLE);
+    kvf_ticket *not_begun = start_write(file->fd, 0, 4 * KIB, KVF_COPY_DURABLE);
+    kvf_ticket *elsewhere = start_write(other->fd, 0, 4 * KIB, KVF_COPY_DURABLE);
+    await(disk_seen().stalled == 2);
+    disk_refuse((disk_refusals){.sync = EIO});
+    kvf_ticket *told = start_write(file->fd, 4 * KIB, 4 * KIB, KVF_COPY_DURABLE);
+    assert_fails(told, KVF_ERROR_IO, strerror(EIO), 0);
+    disk_refuse((disk_refusals){0});
+    disk_resume();
+    assert_fails(under_way, KVF_ERROR_IO, strerror(EIO), 0);
+    assert_finishes(not_begun);
+    assert_finishes(elsewhere);
+}
+
 IO_TEST(an_error_at_the_close_of_our_descriptor_fails_the_write)
 {
     buffer *file = buffer_new(IN_FILE, 4 * KIB);
@@ -54,6 +75,7 @@ IO_TEST(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        IO_CASES(a_failed_sync_fails_every_durable_copy_that_was_writing_the_file),
         IO_CASES(an_error_at_the_close_of_our_descriptor_fails_the_write),
         IO_CASES(a_close_that_stalls_holds_up_no_other_copy),
         IO_CASES(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync),

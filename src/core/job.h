@@ -43,6 +43,8 @@ struct kvf_ticket {
     /* Under the context's lock. */
     TAILQ_ENTRY(kvf_ticket) link;
     uint64_t sequence;
+    const kvf_file *syncing; /* NULL: no sync is under way */
+    int64_t sync_began;
     uint16_t slot;
     bool working;  /* the host's work has not ended */
     bool holds_up; /* a later copy waits for this one */

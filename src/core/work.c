@@ -214,6 +214,14 @@ void kvf_work_run_here(kvf_work *work)
     run_shift(&work->errand);
 }
 
+bool kvf_work_has_begun(kvf_work *work)
+{
+    pthread_mutex_lock(&work->lock);
+    bool begun = work->opened > 0;
+    pthread_mutex_unlock(&work->lock);
+    return begun;
+}
+
 void kvf_work_cancel(kvf_work *work)
 {
     work->cancelled = true;

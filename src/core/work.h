@@ -55,6 +55,9 @@ void kvf_work_start(kvf_work *work);
 /* Instead of kvf_work_start: does it all on this thread, for a job with no stream. */
 void kvf_work_run_here(kvf_work *work);
 
+/* Whether any task has been taken. */
+bool kvf_work_has_begun(kvf_work *work);
+
 /* No further task starts, and the stream is released when those under way have ended. */
 void kvf_work_cancel(kvf_work *work);
 
