@@ -534,11 +534,13 @@ TEST(copies_survive_an_io_uring_that_stops_working)
     need_io(KVF_IO_URING);
     request copy = file_copy(&settings[3], false);
     copy.options.io = KVF_IO_URING;
-    disk_refuse((disk_refusals){.uring = EMFILE, .uring_submit = ENOMEM});
-    assert_copy(&copy);
-    pool_refill(copy.src);
-    assert_copy(&copy);
-    assert_true(counter("fallback_no_io_uring") > 0);
+    for (int refusal = 0; refusal <= EMFILE; refusal += EMFILE) {
+        uint64_t fallbacks = counter("fallback_no_io_uring");
+        disk_refuse((disk_refusals){.uring = refusal, .uring_submit = ENOMEM});
+        pool_refill(copy.src);
+        assert_copy(&copy);
+        assert_true(counter("fallback_no_io_uring") > fallbacks);
+    }
     assert_int_equal(disk_seen().uring_entries, 0);
 }
 

@@ -116,9 +116,10 @@ kvf_status kvf_io_failure(const kvf_io_op *op, const char *cause);
 /* NULL when io_uring works. */
 const char *kvf_io_why_no_uring(kvf_io_state *io);
 
-/* A ring serves one thread at a time, and must be empty when it is given back. NULL: none. */
+/* A ring serves one thread at a time, and must be empty when it is given back. Taking gives NULL
+ * where there is none, and giving back false if the ring has stopped working. */
 kvf_uring *kvf_uring_take(kvf_io_state *io);
-void kvf_uring_give_back(kvf_io_state *io, kvf_uring *ring);
+bool kvf_uring_give_back(kvf_io_state *io, kvf_uring *ring);
 void kvf_urings_close(kvf_io_state *io);
 
 uint32_t kvf_uring_in_flight(const kvf_uring *ring);

@@ -87,16 +87,17 @@ kvf_uring *kvf_uring_take(kvf_io_state *io)
     return ring != NULL || create(&ring) == 0 ? ring : NULL;
 }
 
-void kvf_uring_give_back(kvf_io_state *io, kvf_uring *ring)
+bool kvf_uring_give_back(kvf_io_state *io, kvf_uring *ring)
 {
     if (ring->broken) {
         destroy(ring);
-        return;
+        return false;
     }
     pthread_mutex_lock(&io->lock);
     ring->next = io->idle_urings;
     io->idle_urings = ring;
     pthread_mutex_unlock(&io->lock);
+    return true;
 }
 
 void kvf_urings_close(kvf_io_state *io)

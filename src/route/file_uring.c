@@ -122,7 +122,9 @@ void kvf_file_run_uring(kvf_shift *shift)
         }
     }
     context->io.uring_writers -= self.writes;
-    kvf_uring_give_back(&context->io, self.ring);
+    if (!kvf_uring_give_back(&context->io, self.ring)) {
+        kvf_fall_back(context, KVF_COUNT_NO_URING, "a ring stopped working");
+    }
     for (size_t i = 0; i < KVF_URING_DEPTH; i++) {
         free(self.tasks[i].relay.start);
     }
