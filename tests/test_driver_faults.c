@@ -230,6 +230,21 @@ TEST(spans_of_one_side_on_two_devices_are_refused)
         KVF_ERROR_INVALID, "device 1");
 }
 
+TEST(a_base_table_on_another_device_is_refused)
+{
+    need_kernels();
+    buffer *table = pool_on(second_device(), 1, KIB)->buffers[0];
+    request copy = whole_copy(pool_new(ON_DEVICE, 4, 1, 64), pool_describe(PINNED, 4, 1, 64));
+    assert_ok(pool_try_open(copy.src, 0, table));
+    assert_refused(&copy, KVF_ERROR_UNAVAILABLE, "two devices");
+
+    kvf_plane planes[] = {{.base = device_memory(KIB), .segment_bytes = KIB},
+                          {.base_entry = table->address, .segment_bytes = KIB}};
+    kvf_pool_desc desc = {
+        .size = sizeof desc, .place = KVF_DEVICE, .items = 1, .planes = planes, .plane_count = 2};
+    assert_error(kvf_pool_wrap(rig.context, &desc, &(kvf_pool){0}), KVF_ERROR_INVALID, "device 1");
+}
+
 TEST(devices_are_described_without_being_made_busy)
 {
     kvf_device_info info = {.size = sizeof info};
@@ -392,6 +407,7 @@ int main(void)
         CASE(no_worker_wastes_memory_on_gpu_0),
         CASE(a_stream_of_another_device_is_refused),
         CASE(spans_of_one_side_on_two_devices_are_refused),
+        CASE(a_base_table_on_another_device_is_refused),
         CASE(devices_are_described_without_being_made_busy),
         CASE(a_copy_between_two_devices_is_exact),
         CASE(one_failed_copy_does_not_take_the_engine_down),

@@ -20,8 +20,9 @@ struct kvf_pool_state {
     kvf_pool handle;
     kvf_place place;
     uint32_t flags;
-    int device;        /* -1: none */
-    kvf_plane *planes; /* as the caller sees them */
+    int device;           /* -1: none */
+    bool table_on_device; /* so only that device can find the planes behind it */
+    kvf_plane *planes;    /* as the caller sees them */
     kvf_layout layout;
     uint32_t users; /* calls and copies; under the context's lock */
 

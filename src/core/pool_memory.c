@@ -20,9 +20,16 @@ static kvf_status check_table_entries(kvf_pool_state *pool, kvf_probe *probe)
                             ") is not an aligned uint64 in device or pinned memory",
                             i, entry);
         }
-        if (pool->device < 0) {
-            pool->device = region.device;
+        if (region.kind != KVF_ON_DEVICE) {
+            continue;
         }
+        if (pool->device >= 0 && region.device != pool->device) {
+            return kvf_fail(KVF_ERROR_INVALID,
+                            "planes[%u].base_entry is on device %d, and the rest on device %d", i,
+                            region.device, pool->device);
+        }
+        pool->device = region.device;
+        pool->table_on_device = true;
     }
     return KVF_OK;
 }

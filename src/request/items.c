@@ -68,7 +68,6 @@ static kvf_status read_side(kvf_side *side, kvf_items *list, const char *name)
                         list->first_plane, planes);
     }
     side->place = pool->place;
-    side->device = pool->place == KVF_DEVICE ? pool->device : -1;
     side->first_plane = list->first_plane;
     side->items = pool->layout.items;
     side->id_bytes = list->id_type == KVF_INT32 ? sizeof(int32_t) : sizeof(int64_t);
@@ -112,6 +111,10 @@ static kvf_status pair_planes(kvf_request *request, const kvf_items *lists)
         }
         dst->indirect |= pair->views[KVF_DST].entry != 0;
         src->indirect |= pair->views[KVF_SRC].entry != 0;
+    }
+    for (kvf_side *side = request->sides; side < request->sides + KVF_SIDES; side++) {
+        bool bound = side->place == KVF_DEVICE || (side->indirect && side->pool->table_on_device);
+        side->device = bound ? side->pool->device : -1;
     }
     return KVF_OK;
 }
