@@ -102,6 +102,10 @@ void machine_print(const machine *m)
     }
     for (int32_t i = 0; i < m->library.device_count; i++) {
         const kvf_device_info *device = &m->devices[i];
+        if (m->library.accelerator == KVF_ACCELERATOR_ASCEND) {
+            printf("NPU %d: %s\n", i, device->name);
+            continue;
+        }
         printf("GPU %d: %s, sm_%d, %d multiprocessors, %s, driver for CUDA %d.%d", i, device->name,
                device->architecture, device->multiprocessors,
                format_size(device->memory_bytes).text, m->library.driver_version / 1000,
@@ -122,6 +126,9 @@ void machine_json(const machine *m, json *out)
     json_number(out, "threads", m->library.cpu_threads);
     json_number(out, "memory_bytes", (double)m->memory_bytes);
     json_number(out, "available_bytes", (double)m->available_bytes);
+    static const char *const accelerators[] = {
+        [KVF_ACCELERATOR_CUDA] = "cuda", [KVF_ACCELERATOR_ASCEND] = "ascend"};
+    json_text(out, "accelerator", accelerators[m->library.accelerator]);
     json_number(out, "driver_version", m->library.driver_version);
     json_open(out, "devices", '[');
     for (int32_t i = 0; i < m->library.device_count; i++) {

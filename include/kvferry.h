@@ -85,7 +85,8 @@ typedef struct kvf_context kvf_context;
 typedef enum kvf_accelerator {
     KVF_ACCELERATOR_AUTO = 0, /* the first whose driver loads, else none */
     KVF_ACCELERATOR_NONE = 1,
-    KVF_ACCELERATOR_CUDA = 2
+    KVF_ACCELERATOR_CUDA = 2,
+    KVF_ACCELERATOR_ASCEND = 3 /* Huawei's CANN runtime: copy engines only */
 } kvf_accelerator;
 
 typedef enum kvf_log_level {
@@ -143,7 +144,7 @@ kvf_status kvf_context_wait(kvf_context *context, int64_t timeout_ns);
 typedef struct kvf_context_info {
     size_t size;
     kvf_accelerator accelerator; /* never AUTO */
-    int32_t driver_version;      /* 1000 * major + 10 * minor */
+    int32_t driver_version;      /* 1000 * major + 10 * minor; 0: unknown */
     int32_t device_count;
     uint32_t cpu_threads;
     /* Why each is unavailable, or NULL when it is there. They live as long as the context. */
@@ -155,6 +156,7 @@ typedef struct kvf_context_info {
 
 kvf_status kvf_context_query(kvf_context *context, kvf_context_info *info);
 
+/* A number that the driver does not tell is 0. */
 typedef struct kvf_device_info {
     size_t size;
     char name[128];

@@ -14,8 +14,9 @@ if(NOT KVF_CMOCKA_LIBRARY OR NOT KVF_CMOCKA_INCLUDE)
   return()
 endif()
 
-add_library(test_support STATIC support/buffer.c support/checks.c support/gate.c support/layout.c
-                                support/model.c support/rig.c support/scenario.c support/ways.c)
+add_library(test_support STATIC support/ascend.c support/buffer.c support/checks.c support/gate.c
+                                support/layout.c support/model.c support/rig.c support/scenario.c
+                                support/ways.c)
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(test_support SYSTEM PUBLIC ${KVF_CMOCKA_INCLUDE})
 target_link_libraries(test_support PUBLIC kvferry::kvferry_static ${KVF_CMOCKA_LIBRARY}
@@ -89,6 +90,28 @@ if(KVF_HAVE_STORE)
   kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
   kvf_add_suite(store_model none SOURCES store/support.c)
   kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
+endif()
+
+# Runs the tests of a suite that match `filter` against fake_<fake>, one of the CANN runtimes.
+# With no kernels every piece is a call, so there are fewer random cases.
+function(kvf_run_on_ascend name suite fake filter)
+  add_dependencies(test_${suite} fake_${fake})
+  add_test(NAME ${name}.${fake} COMMAND test_${suite})
+  set(environment KVF_TEST_ROUNDS=150 ${chance} KVF_TEST_ASCEND=$<TARGET_FILE:fake_${fake}> KVF_TEST_FILTER=${filter}
+                  LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fake_${fake}>)
+  set_tests_properties(${name}.${fake} PROPERTIES LABELS ascend TIMEOUT 300 ENVIRONMENT "${environment}")
+endfunction()
+
+kvf_add_suite(ascend WRAP uname)
+kvf_run_on_ascend(ascend ascend ascend *)
+kvf_run_on_ascend(ascend ascend ascend_old *)
+kvf_run_on_ascend(streams streams ascend *)
+kvf_run_on_ascend(failing_calls driver_faults ascend any_one_*)
+kvf_run_on_ascend(lost_device driver_faults ascend a_lost_device*)
+if(NOT KVF_SANITIZE) # slow there, and the tests above reach the same code of the back end
+  kvf_run_on_ascend(routes routes ascend *)
+  kvf_run_on_ascend(routes routes ascend_old random_*)
+  kvf_run_on_ascend(files files ascend *)
 endif()
 
 add_test(NAME library_never_prints_exits_or_aborts

@@ -1,4 +1,5 @@
 /* Drivers that are old, refuse a call or lose their device. Only the fake can play them. */
+#include "support/ascend.h"
 #include "support/gate.h"
 #include "support/ways.h"
 
@@ -376,7 +377,8 @@ TEST(a_lost_device_is_fatal_and_releases_every_waiter)
         kvf_ticket *tickets[] = {keep(start(&copy)), keep(start(&copy))};
         fake.lose_device(0);
         for (size_t i = 0; i < COUNT_OF(tickets); i++) {
-            assert_error(kvf_ticket_wait(tickets[i], PATIENCE), KVF_ERROR_DEVICE_LOST, "ILLEGAL");
+            assert_error(kvf_ticket_wait(tickets[i], PATIENCE), KVF_ERROR_DEVICE_LOST,
+                         rig.is_ascend ? "507010" : "ILLEGAL");
             assert_int_equal(ticket_info(tickets[i]).failed_count, 10);
         }
         assert_error(submit(&copy, NULL), KVF_ERROR_DEVICE_LOST, "lost");
@@ -384,7 +386,8 @@ TEST(a_lost_device_is_fatal_and_releases_every_waiter)
         assert_copy(&on_host);
         gate_open(closed);
         assert_ok(destroy_context());
-        assert_int_equal(cuda.cuStreamSynchronize(rig.stream), ILLEGAL_ADDRESS);
+        assert_int_equal(cuda.cuStreamSynchronize(rig.stream),
+                         rig.is_ascend ? KVF_ACL_LOST_HEARTBEAT : ILLEGAL_ADDRESS);
         assert_int_equal(fake.get("violations"), 0);
         fake.reset();
         assert_cuda(extra.cuCtxSynchronize());

@@ -183,7 +183,8 @@ static void *meddle(void *argument)
         self->error |= cuda.cuMemFree(memory);
         self->error |= extra.cuMemHostAlloc(&pinned, 64 * KIB, 0);
         self->error |= extra.cuMemFreeHost(pinned);
-        self->error |= launch_a_new_kernel(rig.side_stream);
+        self->error |=
+            rig.is_ascend ? extra.cuCtxSynchronize() : launch_a_new_kernel(rig.side_stream);
         self->rounds++;
         sleep_ms(1);
     }

@@ -193,6 +193,7 @@ TEST(small_pieces_far_apart_on_the_host)
     request store = whole_copy(host, pool_new(ON_DEVICE, ITEMS, 1, ITEM_BYTES));
     store.options.flags = KVF_COPY_SKIP_NEGATIVE;
     size_t routes = context_info().no_kernels == NULL ? COUNT_OF(memory_routes) : 2;
+    routes = rig.is_ascend ? 1 : routes; /* there, the caller's registrations take the cpu route */
     for (size_t route = 0; route < routes; route++) {
         int64_t *ids = random_ids(ITEMS, ITEMS);
         ids[0] = ids[77] = route % 2 == 0 ? -1 : ids[0];

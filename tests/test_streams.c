@@ -104,7 +104,7 @@ TEST(a_chain_through_every_place_keeps_its_order_on_every_kind_of_stream)
 {
     static const memory_kind hops[] = {PINNED, ON_DEVICE, ON_DEVICE, IN_FILE,  IN_FILE,   PAGEABLE,
                                        PINNED, IN_FILE,   ON_DEVICE, PAGEABLE, ON_DEVICE, PINNED};
-    void *const streams[] = {rig.stream, new_stream(0), KVF_NULL_STREAM, KVF_CU_STREAM_PER_THREAD};
+    void *const streams[] = {rig.stream, new_stream(0), KVF_NULL_STREAM, rig.thread_stream};
     model_pool *pools[COUNT_OF(hops)];
     for (size_t i = 0; i < COUNT_OF(hops); i++) {
         pools[i] = pool_new(hops[i], 48, 2, 4 * KIB);
@@ -128,7 +128,7 @@ TEST(a_chain_through_every_place_keeps_its_order_on_every_kind_of_stream)
 
 TEST(a_batch_does_not_fail_at_index_0_on_a_default_stream)
 {
-    void *const streams[] = {NULL, KVF_CU_STREAM_LEGACY, KVF_CU_STREAM_PER_THREAD, rig.stream};
+    void *const streams[] = {NULL, KVF_CU_STREAM_LEGACY, rig.thread_stream, rig.stream};
     request copy = whole_copy(pool_new(PINNED, 400, 1, 8), pool_new(ON_DEVICE, 400, 1, 8));
     buffer *blocks = copy.src->buffers[0];
     copy.options.route = KVF_ROUTE_DMA;
@@ -336,7 +336,7 @@ static errand *errand_on(void *stream, size_t rounds)
 static void assert_errand(errand *job)
 {
     assert_ok(job->status);
-    assert_null(job->context_after);
+    assert_true(rig.is_ascend || job->context_after == NULL); /* CANN cannot take one away */
     for (size_t i = 0; i < job->count; i++) {
         reference_copy(&job->copies[i]);
         assert_pool(job->copies[i].dst);
@@ -371,8 +371,8 @@ TEST(many_threads_copy_at_once_and_keep_their_current_device)
     errand *jobs[THREADS];
     pthread_t threads[THREADS];
     for (int i = 0; i < THREADS; i++) {
-        void *const shared[] = {rig.stream, rig.stream, KVF_NULL_STREAM, KVF_CU_STREAM_PER_THREAD,
-                                KVF_CU_STREAM_PER_THREAD};
+        void *const shared[] = {rig.stream, rig.stream, KVF_NULL_STREAM, rig.thread_stream,
+                                rig.thread_stream};
         jobs[i] = errand_on(i < 5 ? shared[i] : new_stream(KVF_CU_STREAM_NON_BLOCKING), 3);
     }
     for (int i = 0; i < THREADS; i++) {

@@ -148,6 +148,8 @@ static bool open_gpu(bench *b)
     }
     if (library->no_accelerator != NULL) {
         snprintf(b->no_gpu, sizeof b->no_gpu, "%s", library->no_accelerator);
+    } else if (library->accelerator != KVF_ACCELERATOR_CUDA) {
+        snprintf(b->no_gpu, sizeof b->no_gpu, "the device's baselines are written for CUDA");
     } else {
         gpu_open(&b->gpu, device, b->no_gpu, sizeof b->no_gpu);
     }

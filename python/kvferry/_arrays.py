@@ -49,7 +49,8 @@ def describe(value: Any, name: str, stream: int = 0) -> Array:
 
 
 def _describe_torch(tensor: Any) -> Array:
-    if not (tensor.is_cuda or tensor.is_cpu):
+    on_host = tensor.is_cpu
+    if not (on_host or tensor.is_cuda or tensor.device.type == "npu"):
         raise ValueError(f"it is on the device {tensor.device}")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("its memory does not hold its values; resolve the conjugate or negation")
@@ -60,7 +61,7 @@ def _describe_torch(tensor: Any) -> Array:
         tuple([stride * size for stride in tensor.stride()]),
         size,
         str(tensor.dtype).removeprefix("torch."),
-        tensor.get_device() if tensor.is_cuda else None,
+        None if on_host else tensor.get_device(),
         False,
         (tensor, tensor.untyped_storage()),  # `tensor.data = other` would free the storage
     )

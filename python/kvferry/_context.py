@@ -36,7 +36,7 @@ _Context = TypeVar("_Context", bound="Context")
 
 # As in kvferry.h.
 _FAVORS = ("balance", "copy", "model")
-_ACCELERATORS = ("auto", "none", "cuda")
+_ACCELERATORS = ("auto", "none", "cuda", "ascend")
 _NO_BATCH, _NO_HUGE_PAGES = 1, 2
 _LOG_WARNING, _LOG_DEBUG = 1, 2
 _PIN, _READ_ONLY, _GROW, _BUFFERED, _DIRECT = 1, 2, 4, 8, 16
@@ -94,7 +94,7 @@ class Context(_native.Context):
     def __init__(
         self,
         *,
-        accelerator: Literal["auto", "none", "cuda"] = "auto",
+        accelerator: Literal["auto", "none", "cuda", "ascend"] = "auto",
         favor: Literal["balance", "copy", "model"] = "balance",
         cpu_threads: int = 0,
         max_blocks: int = 0,
@@ -251,6 +251,8 @@ class Context(_native.Context):
             keep,
         )
         pool._owns_memory = not wraps and place != "file"
+        if not wraps and place == "device":  # DLPack has no number for other devices
+            pool._owns_memory = self.info().accelerator == "cuda"
         return pool
 
     def info(self) -> ContextInfo:

@@ -105,7 +105,7 @@ class Pool(_native.Pool):
     def view(self, plane: int | None = None) -> View:
         """The memory of a host_pool or device_pool: whole items, or their part in one plane."""
         if not self._owns_memory:
-            raise InvalidError("only a host_pool or a device_pool has views")
+            raise InvalidError("only a host_pool, or a device_pool on CUDA, has views")
         if self._layout.packed:
             raise InvalidError("a packed pool has no views: copy its items to another pool")
         index = 0 if plane is None else unsigned("plane", plane)

@@ -47,6 +47,8 @@ def current(device: int) -> int:
     if torch_stream:
         index = device if device >= 0 else sys.modules["torch.cuda"].current_device()
         stream = torch_stream(index) or NULL_STREAM
+    elif (npu := sys.modules.get("torch_npu.npu")) and getattr(npu, "is_initialized", bool)():
+        return handle(npu.current_stream(device if device >= 0 else None))
     if stream <= NULL_STREAM and "cupy" in sys.modules:
         cupy_stream = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
         if cupy_stream:
@@ -59,6 +61,8 @@ def handle(stream: Any) -> int:
         return 0
     if hasattr(stream, "cuda_stream"):
         number = stream.cuda_stream
+    elif hasattr(stream, "npu_stream"):
+        number = stream.npu_stream  # reading it hands torch_npu's queued work to the runtime
     elif hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         _, number = protocol() if callable(protocol) else protocol
@@ -68,6 +72,6 @@ def handle(stream: Any) -> int:
         number = stream
     else:
         raise InvalidError(
-            f"stream must be a CUDA stream, its handle, None or NO_STREAM, not {stream!r:.80}"
+            f"stream must be a stream, its handle, None or NO_STREAM, not {stream!r:.80}"
         )
     return unsigned("stream", number) or NULL_STREAM

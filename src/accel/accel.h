@@ -9,6 +9,7 @@
 #include "kvferry.h"
 
 #define KVF_MAX_DEVICES 64
+#define KVF_MAX_BATCH_PIECES 4096 /* the lowest cap of any vendor: CANN's */
 
 typedef enum kvf_memory_kind { KVF_PAGEABLE, KVF_PINNED, KVF_ON_DEVICE } kvf_memory_kind;
 
@@ -89,5 +90,6 @@ struct kvf_accel {
 };
 
 kvf_status kvf_cuda_open(kvf_accel **accel);
+kvf_status kvf_ascend_open(kvf_accel **accel);
 
 #endif

@@ -76,7 +76,7 @@ static kvf_status read_settings(kvf_context_desc *settings, const kvf_context_de
     if (desc != NULL) {
         KVF_TRY(kvf_read_descriptor(settings, sizeof *settings, desc, "desc"));
     }
-    if ((unsigned)settings->accelerator > KVF_ACCELERATOR_CUDA) {
+    if ((unsigned)settings->accelerator > KVF_ACCELERATOR_ASCEND) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.accelerator is %d, which names none",
                         (int)settings->accelerator);
     }
@@ -102,12 +102,26 @@ static kvf_status read_settings(kvf_context_desc *settings, const kvf_context_de
                        kvf_page_bytes());
 }
 
+static kvf_status open_first(kvf_accel **accel)
+{
+    kvf_status status = kvf_cuda_open(accel);
+    if (status != KVF_ERROR_UNAVAILABLE) {
+        return status;
+    }
+    char no_cuda[KVF_MESSAGE_BYTES];
+    snprintf(no_cuda, sizeof no_cuda, "%s", kvf_last_error());
+    status = kvf_ascend_open(accel);
+    return status == KVF_OK ? KVF_OK : kvf_fail(status, "%s; %s", no_cuda, kvf_last_error());
+}
+
 static kvf_status open_accelerator(kvf_context *context)
 {
     kvf_accelerator wanted = context->settings.accelerator;
     kvf_status status = wanted == KVF_ACCELERATOR_NONE
                             ? kvf_fail(KVF_ERROR_UNAVAILABLE, "the context was made without one")
-                            : kvf_cuda_open(&context->accel);
+                        : wanted == KVF_ACCELERATOR_CUDA   ? kvf_cuda_open(&context->accel)
+                        : wanted == KVF_ACCELERATOR_ASCEND ? kvf_ascend_open(&context->accel)
+                                                           : open_first(&context->accel);
     if (status != KVF_OK) {
         snprintf(context->no_accelerator, sizeof context->no_accelerator, "%s", kvf_last_error());
         bool optional = wanted == KVF_ACCELERATOR_AUTO || wanted == KVF_ACCELERATOR_NONE;

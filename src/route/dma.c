@@ -1,8 +1,8 @@
 /* A hop on the copy engines. */
 #include "route/route.h"
 
-/* Far below every vendor's cap. */
 #define BATCH_PIECES 128
+_Static_assert(BATCH_PIECES <= KVF_MAX_BATCH_PIECES, "a vendor refuses more");
 /* The driver starts a batch only when it has read all of it, so a long copy begins with short ones.
  */
 #define MIN_RAMPED_BYTES (16 * KVF_MIB)

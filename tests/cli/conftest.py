@@ -18,7 +18,8 @@ class Command:
     def launch(self, *arguments, gpu=False, fault=None, env=None, **popen):
         environment = {**os.environ, **(env or {})}
         if gpu:
-            environment["LD_LIBRARY_PATH"] = str(BUILD / "fake_cuda")
+            environment["LD_LIBRARY_PATH"] = str(BUILD / ("fake_cuda" if gpu is True else gpu))
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         else:
             environment.pop("LD_LIBRARY_PATH", None)
             environment["CUDA_VISIBLE_DEVICES"] = ""

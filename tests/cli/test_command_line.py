@@ -69,6 +69,15 @@ def test_info_lists_the_devices(kvferry):
     assert info["hardware"]["devices"][0]["name"] in kvferry("info", gpu=True).stdout
 
 
+def test_ascend_is_listed_and_only_the_host_is_measured(kvferry):
+    info = kvferry.json("info", gpu="fake_ascend")
+    assert info["hardware"]["accelerator"] == "ascend"
+    available = [name for name, route in info["routes"].items() if route["available"]]
+    assert available == ["dma", "cpu", "file"]
+    assert "NPU 1: Fake Ascend" in kvferry("info", gpu="fake_ascend").stdout
+    assert "written for CUDA" in str(kvferry.tiny_bench(gpu="fake_ascend"))
+
+
 def test_info_probes_a_path_of_any_name_and_leaves_nothing(kvferry):
     name = 'a "b"\\\né'
     folder = kvferry.folder / os.fsdecode(name.encode() + b"\xff")

@@ -1,5 +1,7 @@
 #include "support/buffer.h"
 
+#include "support/ascend.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -69,6 +71,19 @@ uint64_t device_memory(uint64_t bytes)
     return address;
 }
 
+static void free_pinned_memory(void *address)
+{
+    extra.cuMemFreeHost(address);
+}
+
+static uint64_t runtime_pinned_memory(uint64_t bytes)
+{
+    void *address = NULL;
+    assert_cuda(extra.cuMemHostAlloc(&address, bytes, 0));
+    defer(free_pinned_memory, address);
+    return (uintptr_t)address;
+}
+
 static void remove_path(void *path)
 {
     remove(path);
@@ -134,9 +149,14 @@ buffer *buffer_reserve(memory_kind kind, uint64_t bytes)
         made->fd = open_for_test(made->path, O_RDWR | O_CREAT | O_EXCL);
         return made;
     }
+    if (kind == PINNED && rig.is_ascend) {
+        return describe(kind, runtime_pinned_memory(bytes), bytes);
+    }
     buffer *made = describe(kind, (uintptr_t)map_pages(bytes), bytes);
     if (kind == PINNED) {
         pin(made->address, bytes);
+    } else if (kind != PAGEABLE && rig.is_ascend && acl.aclrtMemGetAddressRange == NULL) {
+        pin(made->address, kvf_min(bytes, 5 * KIB)); /* there, a pool may have one registration */
     } else if (kind != PAGEABLE) {
         pin_pieces(made->address, bytes, kind == PINNED_IN_PART);
     }

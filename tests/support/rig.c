@@ -1,5 +1,7 @@
 #include "support/rig.h"
 
+#include "support/ascend.h"
+
 #include <dlfcn.h>
 #include <fnmatch.h>
 #include <stdio.h>
@@ -75,7 +77,9 @@ void use_context(kvf_context_desc desc)
 {
     assert_ok(destroy_context());
     desc.size = sizeof desc;
-    desc.accelerator = rig.has_device ? KVF_ACCELERATOR_CUDA : KVF_ACCELERATOR_NONE;
+    desc.accelerator = !rig.has_device ? KVF_ACCELERATOR_NONE
+                       : rig.is_ascend ? KVF_ACCELERATOR_ASCEND
+                                       : KVF_ACCELERATOR_CUDA;
     desc.cpu_threads = desc.cpu_threads != 0 ? desc.cpu_threads : 4;
     assert_ok(kvf_context_create(&desc, &rig.context));
 }
@@ -188,9 +192,8 @@ static bool find_control(void *library, const char *name, void *member)
     return address != NULL;
 }
 
-static bool find_fake_controls(void)
+static bool find_fake_controls(void *library)
 {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
     return find_control(library, "kvf_fake_get", &fake.get) &&
            find_control(library, "kvf_fake_set", &fake.set) &&
            find_control(library, "kvf_fake_calls", &fake.calls) &&
@@ -211,14 +214,20 @@ static bool warm_up(void)
     return (error | cuda.cuStreamSynchronize(rig.side_stream) | cuda.cuMemFree(memory)) == 0;
 }
 
-/* The primary context is held until the process ends, because making it anew is slow. */
-static bool start_device(void)
+static bool find_extra_calls(void)
 {
     bool found = true;
 #define FIND_EXTRA(name, version, parameters)                                                      \
     found &= kvf_cuda_driver_find(&cuda, #name, version, &extra.name);
     KVF_CUDA_EXTRA_CALLS(FIND_EXTRA)
 #undef FIND_EXTRA
+    return found;
+}
+
+/* The primary context is held until the process ends, because making it anew is slow. */
+static bool start_device(void)
+{
+    bool found = rig.is_ascend || find_extra_calls();
     size_t word_bytes = RIG_WORDS * sizeof *rig.words;
     if (!found || cuda.cuDevicePrimaryCtxRetain(&rig.primary, 0) != 0 ||
         extra.cuCtxSetCurrent(rig.primary) != 0 ||
@@ -249,8 +258,15 @@ int run_suite(const char *name, suite_needs needs, const struct CMUnitTest *test
         char why[256] = "this suite needs the fake driver";
         /* Streams share 8 hardware queues by default, and tests hold streams still on purpose. */
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
-        rig.has_device = kvf_cuda_driver_load(&cuda, why, sizeof why);
-        rig.is_fake = rig.has_device && find_fake_controls();
+        const char *cann = setting("KVF_TEST_ASCEND", NULL);
+        void *library = cann != NULL ? translate_to_ascend(cann)
+                        : kvf_cuda_driver_load(&cuda, why, sizeof why)
+                            ? dlopen("libcuda.so.1", RTLD_NOW)
+                            : NULL;
+        rig.has_device = library != NULL;
+        rig.is_fake = rig.has_device && find_fake_controls(library);
+        rig.is_ascend = cann != NULL;
+        rig.thread_stream = rig.is_ascend ? KVF_NULL_STREAM : KVF_CU_STREAM_PER_THREAD;
         if (!rig.has_device || (needs == FAKE_DRIVER && !rig.is_fake)) {
             printf("%s: skipped: %s\n", name, why);
             return EXIT_SKIPPED;

@@ -4,6 +4,7 @@
  * KVF_TEST_ROUNDS  the number of random cases in a test (default 400)
  * KVF_TEST_FILTER  runs the tests whose names match, with * and ?
  * KVF_TEST_RESUME  leaves out that many tests at the start, to go on after a crash
+ * KVF_TEST_ASCEND  the name of a fake CANN library, to use in place of CUDA
  * KVF_TEST_DIR     where files go (default: TMPDIR, else /tmp) */
 #ifndef KVF_SUPPORT_RIG_H
 #define KVF_SUPPORT_RIG_H
@@ -44,13 +45,14 @@ typedef struct fake_controls {
 } fake_controls;
 
 typedef struct test_rig {
-    bool has_device, is_fake;
+    bool has_device, is_fake, is_ascend;
     uint64_t seed, rounds;
     const char *directory;
     kvf_io io;
     kvf_context *context; /* with the smallest staging rings, so that they wrap */
     void *primary;        /* device 0's context, current on the main thread */
     void *stream;         /* for the test */
+    void *thread_stream;  /* CUDA's per-thread stream; CANN has none, so there the null one */
     void *side_stream;    /* for filling and checking buffers */
     uint32_t *words; /* pinned ahead for gates, as pinning may wait for a stream that is held */
 } test_rig;

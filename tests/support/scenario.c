@@ -81,7 +81,7 @@ static void begin_case(trial *run, uint64_t round)
 static kvf_copy_options random_options(const trial *run, kvf_route route)
 {
     static const uint32_t caps[] = {0, 0, 0, 1, 2, 3, 7, 64, 1000};
-    void *const streams[] = {NULL,       KVF_NULL_STREAM, KVF_CU_STREAM_PER_THREAD,
+    void *const streams[] = {NULL,       KVF_NULL_STREAM, rig.thread_stream,
                              rig.stream, rig.stream,      run->blocking_stream};
     kvf_copy_options options = {.size = sizeof options, .route = route, .io = run->plan.io};
     options.stream = rig.has_device ? RANDOM_OF(streams) : NULL;
