@@ -75,47 +75,63 @@ static uint64_t reach_of(const kvf_shape *shape, uint64_t items, uint64_t bytes)
     return start + size > MAX_ADDRESS ? UINT64_MAX : (uint64_t)(start + size);
 }
 
-/* Whether each axis steps over all that the smaller ones cover, so that no two elements meet. */
-static bool axes_nest(const kvf_shape *shape, uint64_t items, uint64_t bytes, axis planes)
+static uint64_t segment_bytes_of(const kvf_layout *layout, uint64_t plane)
 {
-    uint64_t covered = shape->segment_bytes != 0 ? shape->segment_bytes : bytes;
-    uint64_t page = shape->page_items != 0 ? shape->page_items : items;
-    kvf_range by_stride[] = {{shape->segment_stride, bytes / covered},
-                             {shape->item_stride, page},
-                             {shape->page_stride, kvf_divide_up(items, page)},
-                             {planes.stride, planes.count}};
-    kvf_sort_ranges(by_stride, KVF_LENGTH(by_stride));
-    for (size_t i = 0; i < KVF_LENGTH(by_stride); i++) {
-        axis next = {by_stride[i].end, by_stride[i].start};
-        if (next.count > 1 && next.stride < covered) {
-            return false;
-        }
-        covered += (next.count - 1) * next.stride;
-    }
-    return true;
+    uint64_t bytes = layout->views[plane].shape.segment_bytes;
+    return bytes != 0 ? bytes : layout->bytes[plane];
 }
 
-/* `order` lists planes whose extents interleave, as (base, index). They are apart when they are one
- * more axis of a single shape, or lie side by side within an item. */
-static bool planes_apart(const kvf_layout *layout, const kvf_range *order, size_t count)
+static bool have_same_axes(const kvf_layout *layout, uint64_t a, uint64_t b)
 {
-    const kvf_shape *shape = &layout->views[order[0].end].shape;
-    uint64_t bytes = layout->bytes[order[0].end];
-    axis planes = {count, count > 1 ? order[1].start - order[0].start : 0};
-    bool one_axis = true;
-    bool side_by_side = shape->segment_bytes == 0;
-    uint64_t end = order[0].start + bytes;
-    for (size_t i = 1; i < count; i++) {
-        if (!kvf_shape_equal(shape, &layout->views[order[i].end].shape)) {
+    kvf_shape other = layout->views[b].shape;
+    other.segment_bytes = layout->views[a].shape.segment_bytes;
+    return kvf_shape_equal(&layout->views[a].shape, &other) &&
+           layout->bytes[a] / segment_bytes_of(layout, a) ==
+               layout->bytes[b] / segment_bytes_of(layout, b);
+}
+
+/* Repeats sorted ranges along an axis. Those that share one stride cannot meet their repeats, and
+ * become one range over all of them. Returns how many are left, or 0 if some may meet. */
+static size_t repeat_along(kvf_range *ranges, size_t count, axis along)
+{
+    size_t left = 0;
+    for (size_t next = 0; next < count;) {
+        kvf_range row = ranges[next++];
+        while (along.count > 1 && next < count && ranges[next].start - row.start < along.stride) {
+            row.end = ranges[next++].end;
+        }
+        if ((along.count > 1 && row.end - row.start > along.stride) ||
+            (left > 0 && ranges[left - 1].end > row.start)) {
+            return 0;
+        }
+        ranges[left++] = (kvf_range){row.start, row.end + (along.count - 1) * along.stride};
+    }
+    return left;
+}
+
+/* `order` lists planes whose extents interleave, as (base, index), and is spoiled. Their first
+ * segments must be apart, and stay so as each axis repeats them, from the smallest stride up. */
+static bool planes_apart(const kvf_layout *layout, kvf_range *order, size_t count)
+{
+    uint64_t first = order[0].end;
+    for (size_t i = 0; i < count; i++) {
+        if (!have_same_axes(layout, first, order[i].end)) {
             return false;
         }
-        one_axis &= layout->bytes[order[i].end] == bytes &&
-                    order[i].start - order[i - 1].start == planes.stride;
-        side_by_side &= order[i].start >= end;
-        end = order[i].start + layout->bytes[order[i].end];
+        order[i].end = order[i].start + segment_bytes_of(layout, order[i].end);
     }
-    return (one_axis && axes_nest(shape, layout->items, bytes, planes)) ||
-           (side_by_side && axes_nest(shape, layout->items, end - order[0].start, (axis){1, 0}));
+    const kvf_shape *shape = &layout->views[first].shape;
+    uint64_t page = shape->page_items != 0 ? shape->page_items : layout->items;
+    kvf_range by_stride[] = {
+        {0, 1},
+        {shape->segment_stride, layout->bytes[first] / segment_bytes_of(layout, first)},
+        {shape->item_stride, page},
+        {shape->page_stride, kvf_divide_up(layout->items, page)}};
+    kvf_sort_ranges(by_stride, KVF_LENGTH(by_stride));
+    for (size_t i = 0; i < KVF_LENGTH(by_stride); i++) {
+        count = repeat_along(order, count, (axis){by_stride[i].end, by_stride[i].start});
+    }
+    return count != 0;
 }
 
 static kvf_status find_extents(kvf_layout *layout)
