@@ -1,4 +1,4 @@
-"""Plot speed by piece size, from `kvferry bench pieces packed --json`."""
+"""Plot speed by piece size, from `kvferry bench pieces packed-pieces --json`."""
 
 import argparse
 import statistics
@@ -31,10 +31,10 @@ def points(rows: list[Record], baseline: str | None = None) -> tuple[list[float]
 
 def draw(axes: Axes, rows: list[Record]) -> None:
     raw = [row for row in rows if row["suite"] == "pieces" and row["planes"] == MODEL_PLANES]
-    packed = [row for row in rows if row["suite"] == "packed" and row["model"].endswith("pieces")]
+    packed = [row for row in rows if row["suite"] == "packed-pieces"]
     if not raw:
         raise ValueError("it has no rows of the pieces suite")
-    ours = {"linewidth": 2.5, "marker": "o", "zorder": 3}
+    ours: Record = {"linewidth": 2.5, "marker": "o", "zorder": 3}
     axes.plot(*points(packed), label="kvferry, packed pool, real KV", color="#1b9e77", **ours)
     axes.plot(*points(raw), label="kvferry", color="#1f5fbf", **ours)
     link = statistics.median(row["link_gbps"] for row in raw)

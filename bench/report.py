@@ -21,6 +21,7 @@ TITLES = {
     "memory": "Memory",
     "disk": "Disk",
     "packed": "Packed pools",
+    "packed-pieces": "Packed pools by piece size",
 }
 RATIOS = {
     "link_gbps": "L",

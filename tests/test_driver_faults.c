@@ -4,6 +4,8 @@
 #include "support/ways.h"
 
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { UNKNOWN_ERROR = 999, ILLEGAL_ADDRESS = 700, NO_BINARY_FOR_GPU = 209 };
 
@@ -135,6 +137,21 @@ TEST(what_a_context_favors_decides_how_much_of_the_device_a_store_takes)
         assert_copy(&copy);
         assert_int_equal(fake.get("largest_grid"), 2u << i);
     }
+}
+
+TEST(the_child_of_a_fork_leaves_the_parents_driver_alone)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        kvf_context *context = NULL;
+        kvf_context_desc desc = {.size = sizeof desc, .accelerator = KVF_ACCELERATOR_CUDA};
+        bool refused = kvf_context_create(&desc, &context) == KVF_ERROR_UNAVAILABLE;
+        _exit(refused && strstr(kvf_last_error(), "before a fork") != NULL ? 7 : 1);
+    }
+    int outcome = 0;
+    assert_int_equal(waitpid(child, &outcome, 0), child);
+    assert_true(WIFEXITED(outcome));
+    assert_int_equal(WEXITSTATUS(outcome), 7);
 }
 
 TEST(the_no_kernel_mode_holds_on_every_way)
@@ -406,6 +423,7 @@ int main(void)
         CASE(kernels_that_do_not_load_leave_the_other_routes),
         CASE(every_kernel_obeys_the_block_cap),
         CASE(what_a_context_favors_decides_how_much_of_the_device_a_store_takes),
+        CASE(the_child_of_a_fork_leaves_the_parents_driver_alone),
         CASE(the_no_kernel_mode_holds_on_every_way),
         CASE(no_worker_wastes_memory_on_gpu_0),
         CASE(a_stream_of_another_device_is_refused),

@@ -26,6 +26,7 @@ static const struct suite {
     {"memory", memory_suite, NEEDS_GPU | NEEDS_MEMORY},
     {"disk", disk_suite, NEEDS_MEMORY | IN_OVERVIEW},
     {"packed", packed_suite, NEEDS_MEMORY},
+    {"packed-pieces", packed_pieces_suite, NEEDS_MEMORY},
 };
 
 enum { ALL_SUITES = LENGTH(suites), OVERVIEW_SECONDS = 45 };

@@ -62,5 +62,6 @@ void submit_suite(bench *b);
 void memory_suite(bench *b);
 void disk_suite(bench *b);
 void packed_suite(bench *b);
+void packed_pieces_suite(bench *b);
 
 #endif

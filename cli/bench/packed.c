@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PACKED, RAW, POOLS, DIRECTIONS = 2 };
+enum { PACKED, RAW, POOLS, DIRECTIONS = 2, PIECE_PLANES = 64 };
 
 typedef struct trial {
     bench *bench;
@@ -230,7 +230,8 @@ static void report(const trial *t, unsigned direction, const result *failure)
     row_number(&line, "of_link", "of L", FIELD_REAL, rate / link);
     row_number(&line, "times_raw", "x raw", FIELD_REAL, gain);
     const bool should_gain = t->is_real && packing_of(b) == KVF_PACKING_BF16;
-    row_at_least(&line, "of L", rate / link, should_gain ? 1.25 : 0.85);
+    const bool only_reported = strcmp(t->model->name, "pieces") == 0;
+    row_at_least(&line, "of L", only_reported ? NAN : rate / link, should_gain ? 1.25 : 0.85);
     if (should_gain && t->place == KVF_FILE && loads && has_gpu(b)) {
         row_at_least(&line, "times raw", gain, 1.25);
     }
@@ -265,13 +266,18 @@ static void packed_case(bench *b, const model *m, kvf_place place, bool is_real)
     free(t.image);
 }
 
-void packed_suite(bench *b)
+static bool find_sample(bench *b)
 {
-    const bool has_sample = b->options.kv_sample != NULL;
-    if (!has_sample) {
+    if (b->options.kv_sample == NULL) {
         output_skip(&b->output, UNAVAILABLE,
                     "real values need --kv-sample; bench/entropy.py makes one");
     }
+    return b->options.kv_sample != NULL;
+}
+
+void packed_suite(bench *b)
+{
+    const bool has_sample = find_sample(b);
     for (const model *m = b->options.models; m < b->options.models + b->options.model_count; m++) {
         if (m->element_size != kvf_value_bytes(packing_of(b))) {
             continue;
@@ -281,5 +287,19 @@ void packed_suite(bench *b)
             packed_case(b, m, KVF_FILE, true);
         }
         packed_case(b, m, KVF_HOST, false);
+    }
+}
+
+/* A small piece has fewer values to pay for its header with. */
+void packed_pieces_suite(bench *b)
+{
+    static const uint64_t sizes[] = {KIB, 2 * KIB, 8 * KIB, 32 * KIB, 512 * KIB};
+    if (!find_sample(b)) {
+        return;
+    }
+    for (size_t i = 0; i < LENGTH(sizes) && sizes[i] * PIECE_PLANES <= b->request_bytes; i++) {
+        const uint64_t value_bytes = kvf_value_bytes(packing_of(b));
+        const model pieces = {"pieces", PIECE_PLANES, 1, 1, sizes[i] / value_bytes, value_bytes, 1};
+        packed_case(b, &pieces, KVF_HOST, true);
     }
 }

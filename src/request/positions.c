@@ -9,6 +9,8 @@
  * smaller than this; unless they lie close together, which a coarse sort sees to. */
 #define MIN_UNHINDERED_BYTES (2 * KVF_KIB)
 #define MAX_CLOSE_BYTES (512 * KVF_MIB)
+/* Longer lists leave the CPU's cache, and then the sort takes longer than the translations. */
+#define MAX_COARSE_COUNT (128 * 1024)
 #define COARSE_BUCKET_BYTES (64 * KVF_MIB)
 #define MAX_DIGIT_BITS 11
 
@@ -104,7 +106,8 @@ void kvf_request_order_positions(kvf_request *request)
     bool fine =
         far->place == KVF_FILE || request->bytes / request->count >= MIN_SORTED_POSITION_BYTES;
     bool coarse = request->sides[!request->far].place == KVF_DEVICE &&
-                  last->before + last->bytes < MIN_UNHINDERED_BYTES;
+                  last->before + last->bytes < MIN_UNHINDERED_BYTES &&
+                  request->count <= MAX_COARSE_COUNT;
     const kvf_shape *shape = &last->views[request->far].shape;
     uint64_t step = kvf_max(
         shape->page_items != 0 ? shape->page_stride / shape->page_items : shape->item_stride, 1);

@@ -5,13 +5,15 @@
 
 #define WARPS_PER_BLOCK (KVF_KERNEL_THREADS / 32)
 #define MAX_TILE_PIECES 32
+#define WORD_BYTES 16
+#define HOST_LINE_BYTES 64
 #define MIN_TILE_BYTES 512
 #define MAX_TILE_BYTES 8192
 /* How far ahead planes are searched for others of their shape. */
 #define WINDOW_PLANES 1024
 
 typedef struct link_blocks {
-    uint8_t wide, narrow, coding; /* for 16-byte words, for smaller ones, and for a packed pool */
+    uint8_t wide, narrow, coding; /* for whole words or lines, for parts, for a packed pool */
 } link_blocks;
 
 /* By favor, then for a store and a load. A balanced count just fills the link. Stores past that
@@ -81,13 +83,14 @@ static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t
     uint32_t cap =
         job->options.max_blocks != 0 ? job->options.max_blocks : job->context->settings.max_blocks;
     bool codes = hop->request->code != 0;
+    uint64_t whole = hop->request->far == KVF_DST ? HOST_LINE_BYTES : WORD_BYTES;
     link_blocks link = blocks_on_link[job->context->settings.favor][hop->request->far];
     /* A multiprocessor holds one block that copies, or two that code. */
     uint64_t blocks = !crosses_link(feed, hop)
                           ? (uint64_t)feed->device->info.multiprocessors << codes
-                      : codes           ? link.coding
-                      : grain % 16 == 0 ? link.wide
-                                        : link.narrow;
+                      : codes              ? link.coding
+                      : grain % whole == 0 ? link.wide
+                                           : link.narrow;
     return cap != 0 ? kvf_min(blocks, cap) : blocks;
 }
 

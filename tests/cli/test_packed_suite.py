@@ -1,8 +1,13 @@
+import json
 import random
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+PLOT = Path(__file__).resolve().parents[2] / "bench/plot.py"
 SIZES = ["--model", "llama-3.1-8b", "--layers", "2"]
 
 
@@ -37,3 +42,13 @@ def test_real_values_need_a_sample(kvferry):
 def test_wrong_bytes_are_noticed(kvferry, sample):
     rows = kvferry.tiny_bench("packed", *SIZES, *sample, fault="drop", status=1)["rows"]
     assert {row["state"] for row in rows} == {"wrong bytes"}
+
+
+def test_the_pieces_of_raw_and_packed_pools_make_a_plot(kvferry, sample, tmp_path):
+    flags = ["--piece", "2K", "--no-baselines", *sample]
+    run = kvferry.tiny_bench("pieces", "packed-pieces", *flags, gpu=True)
+    packed = [row["piece_bytes"] for row in run["rows"] if row["suite"] == "packed-pieces"]
+    assert packed == [1024, 1024, 2048, 2048]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    subprocess.run([sys.executable, PLOT, "run.json"], cwd=tmp_path, check=True)
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from kvferry._context import Context
 from kvferry._errors import Error, WaitTimeoutError
@@ -16,16 +16,13 @@ _Result = TypeVar("_Result")
 # An engine's own copies fail across two registrations, and it does not know where ours would meet.
 _PIN_CHUNK_BYTES = 1 << 40
 
-_accelerator: Literal["auto", "none"] = "auto"
 _context: Context | None = None
 _lock = threading.Lock()
 _failures_seen = 0
 
 
 def _forget_parent() -> None:
-    global _accelerator, _context, _lock
-    if _context is not None:
-        _accelerator = "none"  # a driver that the parent has started is not safe to call
+    global _context, _lock
     _context, _lock = None, threading.Lock()
 
 
@@ -37,9 +34,7 @@ def context() -> Context:
     global _context
     if _context is None:
         with _lock:
-            _context = _context or Context(
-                accelerator=_accelerator, pin_chunk_bytes=_PIN_CHUNK_BYTES
-            )
+            _context = _context or Context(pin_chunk_bytes=_PIN_CHUNK_BYTES)
     return _context
 
 

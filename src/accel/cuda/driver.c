@@ -1,8 +1,10 @@
 #include "accel/cuda/driver.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 bool kvf_cuda_driver_find(const kvf_cuda_driver *driver, const char *name, int version, void *call)
 {
@@ -48,6 +50,14 @@ static const char *find_required_calls(kvf_cuda_driver *driver)
 bool kvf_cuda_driver_load(kvf_cuda_driver *driver, char *why, size_t why_size)
 {
     memset(driver, 0, sizeof *driver);
+    /* The driver's state is the process's, and in the child of a fork even cuInit can crash on it.
+     */
+    static _Atomic pid_t started_by;
+    if (started_by != 0 && started_by != getpid()) {
+        snprintf(why, why_size,
+                 "the CUDA driver was started before a fork, and a child cannot use it");
+        return false;
+    }
     /* Never closed: the driver keeps threads of its own. */
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (library == NULL) {
@@ -61,6 +71,7 @@ bool kvf_cuda_driver_load(kvf_cuda_driver *driver, char *why, size_t why_size)
         snprintf(why, why_size, "the CUDA driver lacks %s: CUDA 12.0 or later is needed", missing);
         return false;
     }
+    started_by = getpid();
     int error = driver->cuInit(0);
     if (error == KVF_CU_SUCCESS) {
         error = driver->cuDriverGetVersion(&driver->version);
