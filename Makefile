@@ -11,6 +11,8 @@ JOBS ?= $(shell nproc)
 PREFIX ?= /usr/local
 export VENV ?= .venv
 PYTHON = $(VENV)/bin/python
+# Tests start many interpreters, and each would compile PyTorch's modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 FILES = $(shell find include src cli python tests bench examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \
 	-o -name '*.cpp')

@@ -6,9 +6,10 @@ find_program(KVF_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cu
 if(KVF_KERNELS AND KVF_NVCC)
   execute_process(COMMAND ${KVF_NVCC} --list-gpu-code OUTPUT_VARIABLE kvf_known_chips)
   # Machine code for each generation from sm_80 that this nvcc knows, and PTX for the others.
+  # Sanitizers look at host code, so their builds save the time.
   set(KVF_GENCODE -gencode arch=compute_80,code=compute_80)
   foreach(chip 80 90 100 120)
-    if(kvf_known_chips MATCHES "sm_${chip}\n")
+    if(kvf_known_chips MATCHES "sm_${chip}\n" AND NOT KVF_SANITIZE)
       list(APPEND KVF_GENCODE -gencode arch=compute_${chip},code=sm_${chip})
     endif()
   endforeach()

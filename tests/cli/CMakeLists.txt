@@ -2,3 +2,10 @@
 add_executable(kvferry_faulty faulty_copy.c $<TARGET_OBJECTS:kvferry_cli_objects>)
 target_link_libraries(kvferry_faulty PRIVATE kvferry::kvferry_static Threads::Threads)
 target_link_options(kvferry_faulty PRIVATE LINKER:--wrap=kvf_copy)
+
+# Every suite once, which takes the command through the sanitizer builds too.
+add_test(NAME bench.fake COMMAND kvferry_cli bench all --pool 16M --request 128K --layers 2
+                                 --piece 8449 --repeats 1 --all-routes --quiet)
+set_tests_properties(
+  bench.fake PROPERTIES LABELS fake TIMEOUT 300
+                        ENVIRONMENT "LD_LIBRARY_PATH=${KVF_FAKE_CUDA_DIR};KVF_FAKE_ABORT=1")
