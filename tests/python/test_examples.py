@@ -72,8 +72,9 @@ def test_the_submit_benchmark_runs():
     assert all(time > 0 for time in times.values())
 
 
-def test_the_snippets_of_the_manual_run(tmp_path, monkeypatch):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_snippets_of_the_manual_run(tmp_path, monkeypatch, page):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert snippets
     monkeypatch.chdir(tmp_path)
     exec("\n".join(snippets), {})
