@@ -116,8 +116,9 @@ typedef struct kvf_context_desc {
     size_t size;
     kvf_accelerator accelerator;
     uint32_t flags;
-    uint32_t cpu_threads;          /* for one copy; 0: the usable cores, at most 16 */
-    uint32_t max_blocks;           /* thread blocks of any kernel; 0: the planner's choice */
+    uint32_t cpu_threads; /* for one copy; 0: the usable cores, at most 16 */
+    uint32_t max_blocks;  /* thread blocks of any kernel; 0: the planner's choice */
+    /* Id lists of over 1/128 of these get room of their own, which can exceed them. */
     uint64_t device_staging_bytes; /* for each device in use; 0: 256 MiB; at least 1 MiB */
     uint64_t host_staging_bytes;   /* the same, in pinned host memory */
     uint64_t pin_chunk_bytes;      /* the most in one host registration; 0: 256 MiB */
