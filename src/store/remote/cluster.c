@@ -86,6 +86,10 @@ void kvf_cluster_blame(kvf_cluster *cluster, uint32_t node, bool timed_out)
     pthread_mutex_lock(&cluster->lock);
     cluster->nodes[node]->failed = true;
     cluster->nodes[node]->silent |= timed_out;
+    if (timed_out) {
+        /* It may still answer a PING, and the rest of a long request must not wait for it too. */
+        cluster->next_refresh = kvf_deadline(KEEPER_PAUSE);
+    }
     cluster->stale = true;
     pthread_cond_signal(&cluster->wake);
     pthread_mutex_unlock(&cluster->lock);
@@ -192,15 +196,15 @@ static void *keep(void *state)
 {
     kvf_cluster *cluster = state;
     pthread_mutex_lock(&cluster->lock);
-    int64_t next = 0;
     for (uint32_t round = 0; !cluster->stopping;) {
-        if (!cluster->stale || kvf_now() < next) {
-            kvf_condition_wait(&cluster->wake, &cluster->lock, cluster->stale ? next : INT64_MAX);
+        if (!cluster->stale || kvf_now() < cluster->next_refresh) {
+            kvf_condition_wait(&cluster->wake, &cluster->lock,
+                               cluster->stale ? cluster->next_refresh : INT64_MAX);
             continue;
         }
         cluster->stale = false;
         refresh(cluster, round++);
-        next = kvf_deadline(KEEPER_PAUSE);
+        cluster->next_refresh = kvf_deadline(KEEPER_PAUSE);
     }
     pthread_mutex_unlock(&cluster->lock);
     return NULL;

@@ -26,6 +26,7 @@ typedef struct kvf_cluster {
     uint32_t node_count;
     uint16_t owners[KVF_HASH_SLOTS];
     _Atomic uint32_t owner_count;
+    int64_t next_refresh;
     bool stale, stopping;
 
     pthread_t keeper;

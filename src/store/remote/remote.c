@@ -175,6 +175,10 @@ static kvf_status receive_reply(session *run, uint32_t index, kvf_resp *resp)
         KVF_TRY(kvf_resp_skip(resp, &reply));
     }
     KVF_TRY(kvf_resp_next(resp, &reply));
+    if (kvf_reply_is_error(&reply, "READONLY")) {
+        /* After a failover its name may lead to the new primary, so the link is given up. */
+        return kvf_fail(KVF_ERROR_UNAVAILABLE, "it is a replica");
+    }
     if (reply.type == KVF_REPLY_ERROR) {
         follow_error(run, index, &reply);
     } else if (run->verb == KVF_GET && reply.type == KVF_REPLY_STRING) {

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
 
 import kvferry
@@ -91,6 +92,35 @@ def test_a_frozen_server_costs_one_timeout(ctx, serve):
                 assert shelf.get(KEYS[:8]) == []
             assert time.monotonic() - start < 10  # a timeout each would be 20 s
         eventually(lambda: shelf.get(KEYS[:8]) == KEYS[:8])
+
+
+def test_a_server_that_answers_only_pings_costs_a_long_get_one_timeout(ctx):
+    asked = []
+    with (
+        ScriptedServer(lambda words: asked.append(words) or b"") as server,
+        Shelf(ctx, sizes=(4 << 20,), remote=server.url, remote_timeout=0.3) as shelf,
+    ):
+        untouched = ctx.pool(np.empty((200, 4 << 20), np.uint8))
+        ticket = shelf.store.get(KEYS[:200], untouched, range(200))
+        with pytest.raises(kvferry.MissError):
+            ticket.wait(60)
+    assert len(ticket.failed) == 200
+    assert len(asked) < 20
+
+
+def test_a_demoted_primary_is_left_for_whatever_has_its_address_now(ctx):
+    connections = []
+
+    def script(words):
+        connections.append(threading.current_thread())
+        demoted = connections[1:] and connections[-1] is connections[0]
+        return b"-READONLY a replica\r\n" if demoted else b"+OK\r\n"
+
+    with ScriptedServer(script) as server, Shelf(ctx, remote=server.url) as shelf:
+        for key in KEYS[:2]:
+            shelf.put([key])
+            shelf.flush()
+    assert len(connections) == 3
 
 
 def test_a_full_server_says_why(ctx, serve):
