@@ -87,7 +87,7 @@ if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
   target_compile_definitions(test_disk_faults PRIVATE KVF_HAVE_URING)
   target_compile_definitions(test_write_back PRIVATE KVF_HAVE_URING)
 endif()
-if(KVF_HAVE_STORE)
+if(KVF_HAVE_STORE AND KVF_HAVE_REMOTE)
   kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
   kvf_add_suite(store_model none SOURCES store/support.c)
   kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
@@ -115,9 +115,13 @@ if(NOT KVF_SANITIZE) # slow there, and the tests above reach the same code of th
   kvf_run_on_ascend(files files ascend *)
 endif()
 
-add_test(NAME library_never_prints_exits_or_aborts
-         COMMAND ${CMAKE_NM} --dynamic --undefined-only $<TARGET_FILE:kvferry>)
-set_tests_properties(
-  library_never_prints_exits_or_aborts
-  PROPERTIES LABELS none PASS_REGULAR_EXPRESSION " U dlopen" FAIL_REGULAR_EXPRESSION
-             " U (abort|_?exit|__assert_fail|stdout|stderr|(__)?printf(_chk)?|puts|perror|f?chdir|signal|sigaction)[@\n]")
+function(kvf_forbid_calls name library calls)
+  add_test(NAME ${name} COMMAND ${CMAKE_NM} --undefined-only $<TARGET_FILE:${library}>)
+  set_tests_properties(${name} PROPERTIES LABELS none PASS_REGULAR_EXPRESSION " U dlopen"
+                                          FAIL_REGULAR_EXPRESSION " U (${calls})[@\n]")
+endfunction()
+
+# The shared library also holds hiredis's reader, which asserts its own invariants.
+set(calls "abort|_?exit|stdout|stderr|(__)?printf(_chk)?|puts|perror|f?chdir|signal|sigaction")
+kvf_forbid_calls(library_never_prints_exits_or_aborts kvferry_static "${calls}|__assert_fail")
+kvf_forbid_calls(nor_does_what_it_links kvferry "${calls}")

@@ -97,12 +97,15 @@ TEST(hash_slots_and_addresses_are_read_as_the_servers_mean_them)
 {
     assert_int_equal(kvf_hash_slot("123456789", 9), 12739);
     kvf_endpoint to = {"first.test", 1};
-    assert_true(kvf_reply_redirects(&(kvf_reply){KVF_REPLY_ERROR, 0, "ASK 1 :7000"}, &to));
+    assert_true(
+        kvf_reply_redirects(&(kvf_reply){.type = KVF_REPLY_ERROR, .text = "ASK 1 :7000"}, &to));
     assert_string_equal(to.host, "first.test");
-    assert_true(kvf_reply_redirects(&(kvf_reply){KVF_REPLY_ERROR, 0, "MOVED 1 ::1:7001"}, &to));
+    assert_true(kvf_reply_redirects(
+        &(kvf_reply){.type = KVF_REPLY_ERROR, .text = "MOVED 1 ::1:7001"}, &to));
     assert_string_equal(to.host, "::1");
     assert_int_equal(to.port, 7001);
-    assert_false(kvf_reply_redirects(&(kvf_reply){KVF_REPLY_ERROR, 0, "MOVED 1 ?:7000"}, &to));
+    assert_false(
+        kvf_reply_redirects(&(kvf_reply){.type = KVF_REPLY_ERROR, .text = "MOVED 1 ?:7000"}, &to));
     kvf_url *url = scratch(sizeof *url);
     assert_ok(kvf_url_parse(url, samples[3].data));
     assert_true(url->tls && url->database == 3 && url->seed_count == 2);

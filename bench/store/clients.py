@@ -1,8 +1,6 @@
 """A server on loopback, and other ways to read its values. Each hands every value to `take`."""
 
 import contextlib
-import ctypes
-import ctypes.util
 import socket
 import subprocess
 import time
@@ -69,32 +67,8 @@ def redis_py(port: int, names: list[bytes]) -> Reader:
     return read
 
 
-def hiredis(
-    port: int, names: list[bytes], value_bytes: int, memory: memoryview, library: ctypes.CDLL
-) -> Reader:
-    """It copies each value from the reply that hiredis allocates to its place, as a store must."""
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    library.redisConnect.restype = ctypes.c_void_p
-    context = ctypes.c_void_p(library.redisConnect(HOST.encode(), port))
-    text_at = 4 if hasattr(library, "redisSetPushCallback") else 3  # 1.0 added a field
-    reply = ctypes.POINTER(ctypes.c_uint64)()
-
-    def read(batches: Batches, take: Take) -> None:
-        for batch in batches:
-            for i in batch:
-                library.redisAppendCommand(context, b"GET %s", names[i])
-            for i in batch:
-                if library.redisGetReply(context, ctypes.byref(reply)) != 0:
-                    raise ConnectionError("hiredis got no reply")
-                ctypes.memmove(start + i * value_bytes, reply[text_at], value_bytes)
-                library.freeReplyObject(reply)
-                take(i, memory[i * value_bytes : (i + 1) * value_bytes])
-
-    return read
-
-
 def baselines(
-    port: int, names: list[bytes], value_bytes: int, hiredis_path: str | None
+    port: int, names: list[bytes], value_bytes: int
 ) -> dict[str, dict[str, Callable[[Take], None]]]:
     """By client and then by setting, a call that reads every value once."""
     memory = memoryview(bytearray(len(names) * (value_bytes + 32)))
@@ -102,8 +76,6 @@ def baselines(
         "bare socket": partial(bare_socket, port, names, value_bytes, memory),
         "redis-py": partial(redis_py, port, names),
     }
-    if path := hiredis_path or ctypes.util.find_library("hiredis"):
-        makers["hiredis"] = partial(hiredis, port, names, value_bytes, memory, ctypes.CDLL(path))
     threads = ThreadPoolExecutor(max(CONNECTIONS))
 
     def run(readers: list[Reader], depth: int, take: Take) -> None:

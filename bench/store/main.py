@@ -155,7 +155,7 @@ def remote_tier(rig: Rig) -> list[Row]:
         names = [prefix + key.hex().encode() for key in rig.keys[:count]]
         methods: dict[str, Callable[[], object]] = {"store": rig.get(store, count)}
         chosen = {}
-        found = clients.baselines(port, names, ENVELOPE_BYTES + BLOCK, rig.options.hiredis)
+        found = clients.baselines(port, names, ENVELOPE_BYTES + BLOCK)
         for client, settings in found.items():
             next(iter(settings.values()))(lambda *_: None)  # touches its memory
             calls = {name: partial(call, lambda *_: None) for name, call in settings.items()}
@@ -223,14 +223,13 @@ def main() -> None:
     parser.add_argument(
         "--blocks", type=int, default=2048, help="for the host tier; it takes 6 MiB each"
     )
-    parser.add_argument("--io-blocks", type=int, default=256, help="for the disk and the server")
+    parser.add_argument("--io-blocks", type=int, default=128, help="for the disk and the server")
     parser.add_argument("--index-blocks", type=int, default=1_000_000)
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument(
         "--path", help="a directory on the disk to measure (default: the temporary one)"
     )
     parser.add_argument("--server", default="redis-server", help="the program to start")
-    parser.add_argument("--hiredis", help="its shared library (default: the system's, if any)")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
     options = parser.parse_args()
     cases = dict(zip(CASES, (host_tier, disk_tier, remote_tier, index), strict=True))

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { REPLIES, REDIRECTIONS, RANGES, URLS, HEADERS };
+enum { VALUES, REDIRECTIONS, RANGES, URLS, HEADERS };
 
 uint64_t fuzz_reached[5];
 
@@ -48,37 +48,25 @@ static void fold_range(void *sum, uint32_t first, uint32_t last, const kvf_endpo
     fuzz_reached[RANGES]++;
 }
 
-static kvf_status fold_reply(kvf_resp *resp, const kvf_reply *reply, bool as_slots, uint64_t *sum)
+/* A sum over all that was made of the bytes. */
+static uint64_t read_replies(source from)
 {
-    kvf_endpoint peer = {"peer", 1};
-    *sum = kvf_xxh3(reply->text, strlen(reply->text), *sum + reply->type + (uint64_t)reply->number);
-    if (kvf_reply_redirects(reply, &peer)) {
-        *sum = fold_endpoint(*sum, &peer);
-        fuzz_reached[REDIRECTIONS]++;
-    }
-    if (as_slots && reply->type == KVF_REPLY_ARRAY) {
-        return kvf_resp_slots(resp, reply, &peer, fold_range, sum);
-    }
-    if (reply->type != KVF_REPLY_STRING || reply->number == 0 || reply->number > 1 << 16) {
-        return kvf_resp_skip(resp, reply);
-    }
-    void *exact = malloc((size_t)reply->number);
-    kvf_status status = kvf_resp_read(resp, exact, (uint64_t)reply->number);
-    *sum = status == KVF_OK ? kvf_xxh3(exact, (size_t)reply->number, *sum) : *sum;
-    free(exact);
-    return status == KVF_OK ? kvf_resp_end_string(resp) : status;
-}
-
-/* A sum over all that the parser made of the bytes. */
-static uint64_t read_replies(source from, bool as_slots)
-{
-    kvf_resp resp = {.receive = receive, .source = &from};
-    kvf_reply reply;
+    kvf_resp resp = {0};
     uint64_t sum = 0;
-    while (kvf_resp_next(&resp, &reply) == KVF_OK &&
-           fold_reply(&resp, &reply, as_slots, &sum) == KVF_OK) {
-        fuzz_reached[REPLIES]++;
-        sum++;
+    for (kvf_status status = KVF_OK; status == KVF_OK;) {
+        char head[2] = {0};
+        char rest[3] = {0};
+        kvf_endpoint peer = {"peer", 1};
+        kvf_reply reply = {
+            {{head, sizeof head}, {rest, sizeof rest}}, fold_range, &sum, .from = &peer};
+        status = kvf_resp_read(&resp, (kvf_source){receive, &from}, &reply);
+        sum = kvf_xxh3(reply.text, strlen(reply.text), sum + reply.type + (uint64_t)reply.integer);
+        sum = kvf_xxh3(rest, sizeof rest, kvf_xxh3(head, sizeof head, sum));
+        fuzz_reached[VALUES] += reply.delivered;
+        if (kvf_reply_redirects(&reply, &peer)) {
+            sum = fold_endpoint(sum, &peer);
+            fuzz_reached[REDIRECTIONS]++;
+        }
     }
     return sum;
 }
@@ -124,10 +112,8 @@ static void read_header(const uint8_t *data, size_t size)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     /* How the network cuts the bytes must make no difference. */
-    for (int as_slots = 0; as_slots < 2; as_slots++) {
-        insist(read_replies((source){data, size, SIZE_MAX}, as_slots) ==
-               read_replies((source){data, size, 1 + size % 13}, as_slots));
-    }
+    insist(read_replies((source){data, size, SIZE_MAX}) ==
+           read_replies((source){data, size, 1 + size % 13}));
     read_url(data, size);
     read_header(data, size);
     return 0;

@@ -7,7 +7,7 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-/* How many inputs got as far as a whole reply, a redirection, a range of slots, a URL, a header. */
+/* How many inputs got as far as a value, a redirection, a range of slots, a URL, a header. */
 extern uint64_t fuzz_reached[5];
 
 #endif

@@ -118,13 +118,13 @@ static void take_over(kvf_cluster *cluster, uint32_t node)
 
 static kvf_status read_map(kvf_cluster *cluster, uint32_t node, kvf_link *link)
 {
-    kvf_reply reply;
-    KVF_TRY(kvf_link_ask(link, "*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n", &reply));
-    if (reply.type == KVF_REPLY_ERROR) {
+    static const char command[] = "*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n";
+    kvf_reply reply = {.assign = assign, .user = cluster, .from = &cluster->nodes[node]->endpoint};
+    KVF_TRY(kvf_link_ask(link, command, strlen(command), &reply));
+    if (reply.type != KVF_REPLY_ARRAY) {
         take_over(cluster, node);
-        return KVF_OK;
     }
-    return kvf_resp_slots(&link->resp, &reply, &cluster->nodes[node]->endpoint, assign, cluster);
+    return KVF_OK;
 }
 
 static uint32_t count_owners(const kvf_cluster *cluster)
@@ -244,6 +244,7 @@ kvf_status kvf_cluster_open(kvf_cluster *cluster, const kvf_store_desc *desc)
 {
     pthread_mutex_init(&cluster->lock, NULL);
     kvf_condition_init(&cluster->wake);
+    KVF_TRY(kvf_resp_check());
     KVF_TRY(read_settings(cluster, desc));
     for (uint32_t i = 0; i < cluster->url.seed_count; i++) {
         if (find_or_add(cluster, &cluster->url.seeds[i]) == KVF_MAX_NODES) {

@@ -11,10 +11,13 @@ kvf_status kvf_link_send(kvf_link *link, struct iovec *parts, size_t count)
                                      : kvf_socket_send(&link->socket, parts, count);
 }
 
-kvf_status kvf_link_ask(kvf_link *link, const char *command, kvf_reply *reply)
+kvf_status kvf_link_ask(kvf_link *link, const char *command, size_t bytes, kvf_reply *reply)
 {
-    KVF_TRY(kvf_link_send(link, &(struct iovec){(void *)command, strlen(command)}, 1));
-    return kvf_resp_next(&link->resp, reply);
+    KVF_TRY(kvf_link_send(link, &(struct iovec){(void *)command, bytes}, 1));
+    kvf_resp resp = {0};
+    kvf_status status = kvf_resp_read(&resp, link->source, reply);
+    kvf_resp_free(&resp);
+    return status;
 }
 
 static char *append_secret(char *to, const kvf_secret *secret)
@@ -30,11 +33,10 @@ static kvf_status authenticate(kvf_link *link, const kvf_url *url)
     char *end = command + sprintf(command, "*%d\r\n$4\r\nAUTH\r\n", url->user.count > 0 ? 3 : 2);
     end = url->user.count > 0 ? append_secret(end, &url->user) : end;
     end = append_secret(end, &url->password);
-    kvf_status status = kvf_link_send(link, &(struct iovec){command, (size_t)(end - command)}, 1);
+    kvf_reply reply = {0};
+    kvf_status status = kvf_link_ask(link, command, (size_t)(end - command), &reply);
     explicit_bzero(command, sizeof command);
     KVF_TRY(status);
-    kvf_reply reply;
-    KVF_TRY(kvf_resp_next(&link->resp, &reply));
     return reply.type == KVF_REPLY_STATUS
                ? KVF_OK
                : kvf_fail(KVF_ERROR_INVALID, "it refuses the user or the password");
@@ -46,8 +48,8 @@ static kvf_status select_database(kvf_link *link, uint32_t database)
     char command[64];
     int digits = snprintf(number, sizeof number, "%u", database);
     snprintf(command, sizeof command, "*2\r\n$6\r\nSELECT\r\n$%d\r\n%s\r\n", digits, number);
-    kvf_reply reply;
-    KVF_TRY(kvf_link_ask(link, command, &reply));
+    kvf_reply reply = {0};
+    KVF_TRY(kvf_link_ask(link, command, strlen(command), &reply));
     return reply.type == KVF_REPLY_STATUS
                ? KVF_OK
                : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %.160s", database,
@@ -56,8 +58,9 @@ static kvf_status select_database(kvf_link *link, uint32_t database)
 
 static kvf_status greet(kvf_link *link)
 {
-    kvf_reply reply;
-    KVF_TRY(kvf_link_ask(link, "*1\r\n$4\r\nPING\r\n", &reply));
+    kvf_reply reply = {0};
+    static const char ping[] = "*1\r\n$4\r\nPING\r\n";
+    KVF_TRY(kvf_link_ask(link, ping, strlen(ping), &reply));
     if (kvf_reply_is_error(&reply, "NOAUTH")) {
         return kvf_fail(KVF_ERROR_INVALID, "it needs a password");
     }
@@ -71,11 +74,10 @@ kvf_status kvf_link_open(kvf_link *link, const kvf_endpoint *endpoint, const kvf
 {
     *link = (kvf_link){.socket = {.fd = -1, .deadline = deadline},
                        .session = {.tls = tls, .socket = &link->socket},
-                       .resp = {.receive = kvf_socket_receive, .source = &link->socket}};
+                       .source = {kvf_socket_receive, &link->socket}};
     KVF_TRY(kvf_socket_connect(&link->socket, endpoint));
     if (tls != NULL) {
-        link->resp.receive = kvf_tls_receive;
-        link->resp.source = &link->session;
+        link->source = (kvf_source){kvf_tls_receive, &link->session};
         KVF_TRY(kvf_tls_start(&link->session, endpoint->host));
     }
     if (url->password.count > 0 || url->user.count > 0) {

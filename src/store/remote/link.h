@@ -8,7 +8,7 @@
 typedef struct kvf_link {
     kvf_socket socket;
     kvf_tls_session session;
-    kvf_resp resp;
+    kvf_source source;
 } kvf_link;
 
 /* `tls` may be NULL. Fails with KVF_ERROR_INVALID where the server refuses us, or we the server.
@@ -18,7 +18,7 @@ kvf_status kvf_link_open(kvf_link *link, const kvf_endpoint *endpoint, const kvf
 void kvf_link_close(kvf_link *link);
 
 kvf_status kvf_link_send(kvf_link *link, struct iovec *parts, size_t count);
-/* Sends one whole command, and reads the first line of its reply. */
-kvf_status kvf_link_ask(kvf_link *link, const char *command, kvf_reply *reply);
+/* Sends one whole command, and reads its reply. */
+kvf_status kvf_link_ask(kvf_link *link, const char *command, size_t bytes, kvf_reply *reply);
 
 #endif

@@ -26,6 +26,7 @@ typedef struct session {
     kvf_remote *remote;
     kvf_link *links[KVF_MAX_NODES];
     bool proven[KVF_MAX_NODES]; /* the link has served an earlier round */
+    kvf_resp resp;              /* for one link after another */
 
     kvf_verb verb;
     kvf_errand *errands;
@@ -147,34 +148,31 @@ static void follow_error(session *run, uint32_t index, const kvf_reply *reply)
     abandon(run, index);
 }
 
-static kvf_status receive_block(session *run, uint32_t index, kvf_resp *resp,
-                                const kvf_reply *reply)
+static bool is_sound(const session *run, kvf_errand *errand, const uint8_t *envelope)
 {
-    const kvf_schema *schema = run->remote->schema;
-    kvf_errand *errand = &run->errands[index];
-    if ((uint64_t)reply->number != KVF_ENVELOPE_BYTES + schema->block_bytes) {
-        settle(run, index, KVF_DAMAGED);
-        return kvf_resp_skip(resp, reply);
-    }
-    uint8_t envelope[KVF_ENVELOPE_BYTES];
     uint8_t expected[KVF_ENVELOPE_BYTES];
-    KVF_TRY(kvf_resp_read(resp, envelope, sizeof envelope));
-    KVF_TRY(kvf_resp_read(resp, errand->block, schema->block_bytes));
-    KVF_TRY(kvf_resp_end_string(resp));
-    errand->checksum = kvf_block_checksum(schema, errand->key, errand->block);
-    kvf_envelope_encode(expected, schema, errand->checksum);
-    settle(run, index, memcmp(envelope, expected, sizeof expected) == 0 ? KVF_DONE : KVF_DAMAGED);
-    return KVF_OK;
+    errand->checksum = kvf_block_checksum(run->remote->schema, errand->key, errand->block);
+    kvf_envelope_encode(expected, run->remote->schema, errand->checksum);
+    return memcmp(envelope, expected, sizeof expected) == 0;
 }
 
-static kvf_status receive_reply(session *run, uint32_t index, kvf_resp *resp)
+static kvf_status receive_reply(session *run, uint32_t index, kvf_source source)
 {
-    kvf_reply reply;
     if (run->commands[index].asking) {
-        KVF_TRY(kvf_resp_next(resp, &reply));
-        KVF_TRY(kvf_resp_skip(resp, &reply));
+        KVF_TRY(kvf_resp_read(&run->resp, source, &(kvf_reply){0}));
     }
-    KVF_TRY(kvf_resp_next(resp, &reply));
+    kvf_errand *errand = &run->errands[index];
+    uint8_t envelope[KVF_ENVELOPE_BYTES];
+    kvf_reply reply = {0};
+    if (run->verb == KVF_GET) {
+        reply.value[0] = (struct iovec){envelope, sizeof envelope};
+        reply.value[1] = (struct iovec){errand->block, run->remote->schema->block_bytes};
+    }
+    kvf_status status = kvf_resp_read(&run->resp, source, &reply);
+    if (run->verb == KVF_GET && reply.type == KVF_REPLY_OVERSIZED) {
+        settle(run, index, KVF_DAMAGED);
+    }
+    KVF_TRY(status);
     if (kvf_reply_is_error(&reply, "READONLY")) {
         /* After a failover its name may lead to the new primary, so the link is given up. */
         return kvf_fail(KVF_ERROR_UNAVAILABLE, "it is a replica");
@@ -182,13 +180,14 @@ static kvf_status receive_reply(session *run, uint32_t index, kvf_resp *resp)
     if (reply.type == KVF_REPLY_ERROR) {
         follow_error(run, index, &reply);
     } else if (run->verb == KVF_GET && reply.type == KVF_REPLY_STRING) {
-        KVF_TRY(receive_block(run, index, resp, &reply));
+        settle(run, index,
+               reply.delivered && is_sound(run, errand, envelope) ? KVF_DONE : KVF_DAMAGED);
     } else if (run->verb == KVF_GET && reply.type == KVF_REPLY_NIL) {
         settle(run, index, KVF_ABSENT);
     } else if (run->verb == KVF_SET && reply.type == KVF_REPLY_STATUS) {
         settle(run, index, KVF_DONE);
     } else if (run->verb >= KVF_EXISTS && reply.type == KVF_REPLY_INTEGER) {
-        settle(run, index, reply.number > 0 ? KVF_DONE : KVF_ABSENT);
+        settle(run, index, reply.integer > 0 ? KVF_DONE : KVF_ABSENT);
     } else {
         return kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply does not fit the command");
     }
@@ -201,11 +200,11 @@ static kvf_status receive_replies(session *run, uint32_t node)
     run->links[node]->socket.deadline = deadline_for_next_server(run);
     for (uint32_t i = 0; i < run->count; i++) {
         if (run->commands[i].sent && run->commands[i].node == node) {
-            KVF_TRY(receive_reply(run, i, &run->links[node]->resp));
+            KVF_TRY(receive_reply(run, i, run->links[node]->source));
             run->proven[node] = true;
         }
     }
-    return KVF_OK;
+    return kvf_resp_finish(&run->resp);
 }
 
 /* ---- Rounds ---- */
@@ -240,6 +239,7 @@ static void lose_link(session *run, uint32_t node, uint32_t unsettled_before)
     bool timed_out = run->links[node] != NULL && run->links[node]->socket.timed_out;
     bool retry = !timed_out && (run->proven[node] || run->unsettled < unsettled_before);
     drop_link(run, node);
+    kvf_resp_free(&run->resp);
     if (!retry) {
         kvf_cluster_blame(&run->remote->cluster, node, timed_out);
     }
@@ -364,6 +364,7 @@ void kvf_remote_close(kvf_remote *remote)
         for (uint32_t node = 0; node < KVF_MAX_NODES; node++) {
             drop_link(run, node);
         }
+        kvf_resp_free(&run->resp);
         free(run);
     }
     kvf_cluster_close(&remote->cluster);

@@ -4,131 +4,6 @@
 
 #include "core/error.h"
 
-#define MOST_SKIPPED (4 * KVF_MIB) /* elements and bytes of one reply */
-
-#define bad_reply(why) kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply " why)
-
-static kvf_status refill(kvf_resp *resp)
-{
-    resp->end -= resp->start;
-    memmove(resp->buffer, resp->buffer + resp->start, resp->end);
-    resp->start = 0;
-    if (resp->end == sizeof resp->buffer) {
-        return bad_reply("has a line that is too long");
-    }
-    size_t count = 0;
-    KVF_TRY(resp->receive(resp->source, resp->buffer + resp->end, sizeof resp->buffer - resp->end,
-                          &count));
-    resp->end += count;
-    return KVF_OK;
-}
-
-static kvf_status read_line(kvf_resp *resp, const char **line, size_t *length)
-{
-    const char *end = NULL;
-    while ((end = memchr(resp->buffer + resp->start, '\n', resp->end - resp->start)) == NULL) {
-        KVF_TRY(refill(resp));
-    }
-    *line = resp->buffer + resp->start;
-    if (end == *line || end[-1] != '\r') {
-        return bad_reply("has a line that does not end as it should");
-    }
-    *length = (size_t)(end - *line) - 1;
-    resp->start += *length + 2;
-    return KVF_OK;
-}
-
-static void keep_text(kvf_reply *reply, const char *text, size_t length)
-{
-    length = kvf_min(length, sizeof reply->text - 1);
-    for (size_t i = 0; i < length; i++) {
-        reply->text[i] = text[i] >= ' ' && text[i] <= '~' ? text[i] : '?';
-    }
-    reply->text[length] = '\0';
-}
-
-kvf_status kvf_resp_next(kvf_resp *resp, kvf_reply *reply)
-{
-    const char *line = NULL;
-    size_t length = 0;
-    KVF_TRY(read_line(resp, &line, &length));
-    reply->type = (kvf_reply_type)(unsigned char)line[0];
-    reply->number = 0;
-    reply->text[0] = '\0';
-    switch (reply->type) {
-    case KVF_REPLY_STATUS:
-    case KVF_REPLY_ERROR:
-        keep_text(reply, line + 1, length - 1);
-        return KVF_OK;
-    case KVF_REPLY_INTEGER:
-    case KVF_REPLY_STRING:
-    case KVF_REPLY_ARRAY:
-        break;
-    default:
-        return bad_reply("is not in the protocol of Valkey and Redis");
-    }
-    bool is_length = reply->type != KVF_REPLY_INTEGER;
-    if (!kvf_parse_integer(line + 1, length - 1, &reply->number) ||
-        (is_length && reply->number < -1)) {
-        return bad_reply("has a bad number");
-    }
-    if (is_length && reply->number == -1) {
-        reply->type = KVF_REPLY_NIL;
-    }
-    return KVF_OK;
-}
-
-kvf_status kvf_resp_read(kvf_resp *resp, void *into, uint64_t bytes)
-{
-    for (uint64_t done = 0; done < bytes;) {
-        size_t count = kvf_min(resp->end - resp->start, bytes - done);
-        if (count > 0) {
-            if (into != NULL) {
-                memcpy((char *)into + done, resp->buffer + resp->start, count);
-            }
-            resp->start += count;
-        } else if (into != NULL && bytes - done >= sizeof resp->buffer) {
-            KVF_TRY(resp->receive(resp->source, (char *)into + done, bytes - done, &count));
-        } else {
-            KVF_TRY(refill(resp));
-        }
-        done += count;
-    }
-    return KVF_OK;
-}
-
-kvf_status kvf_resp_end_string(kvf_resp *resp)
-{
-    char end[2];
-    KVF_TRY(kvf_resp_read(resp, end, sizeof end));
-    return memcmp(end, "\r\n", sizeof end) == 0 ? KVF_OK
-                                                : bad_reply("has a string of the wrong length");
-}
-
-kvf_status kvf_resp_skip(kvf_resp *resp, const kvf_reply *reply)
-{
-    kvf_reply element;
-    for (uint64_t awaited = 0, allowed = MOST_SKIPPED;; awaited--) {
-        if (reply->type == KVF_REPLY_STRING || reply->type == KVF_REPLY_ARRAY) {
-            if ((uint64_t)reply->number > allowed) {
-                return bad_reply("is too large");
-            }
-            allowed -= (uint64_t)reply->number;
-        }
-        if (reply->type == KVF_REPLY_STRING) {
-            KVF_TRY(kvf_resp_read(resp, NULL, (uint64_t)reply->number));
-            KVF_TRY(kvf_resp_end_string(resp));
-        } else if (reply->type == KVF_REPLY_ARRAY) {
-            awaited += (uint64_t)reply->number;
-        }
-        if (awaited == 0) {
-            return KVF_OK;
-        }
-        KVF_TRY(kvf_resp_next(resp, &element));
-        reply = &element;
-    }
-}
-
 bool kvf_reply_is_error(const kvf_reply *reply, const char *code)
 {
     size_t length = strlen(code);
@@ -155,66 +30,211 @@ bool kvf_reply_redirects(const kvf_reply *reply, kvf_endpoint *to)
            move_endpoint(to, space + 1, (size_t)(colon - space - 1), port);
 }
 
-/* ---- CLUSTER SLOTS: [[first, last, [host, port, ...], replicas...], ...] ---- */
+#ifdef KVF_HAVE_HIREDIS
 
-static kvf_status expect(kvf_resp *resp, kvf_reply_type type, int64_t least, int64_t most,
-                         int64_t *number)
-{
-    kvf_reply reply;
-    KVF_TRY(kvf_resp_next(resp, &reply));
-    *number = reply.number;
-    return reply.type == type && reply.number >= least && reply.number <= most
-               ? KVF_OK
-               : bad_reply("to CLUSTER SLOTS is malformed");
-}
+#include <hiredis/hiredis.h>
 
-static kvf_status skip_elements(kvf_resp *resp, int64_t count)
-{
-    return kvf_resp_skip(resp, &(kvf_reply){.type = KVF_REPLY_ARRAY, .number = count});
-}
+#define MOST_BYTES (4 * KVF_MIB) /* of a reply, besides the value that is expected */
 
-/* `known` is false for an owner that the server has no address for. */
-static kvf_status read_owner(kvf_resp *resp, kvf_endpoint *owner, bool *known)
+#if HIREDIS_MAJOR >= 1
+typedef size_t element_count;
+#else
+typedef int element_count;
+#endif
+
+/* The reader calls back for each element. CLUSTER SLOTS is read by the place of each, in
+ * [[first, last, [host, port, ...], replicas...], ...]. */
+typedef struct reading {
+    kvf_reply *reply;
+    int64_t range[2]; /* -1: not seen */
+    char host[sizeof(kvf_endpoint){0}.host];
+    size_t host_bytes; /* 0: that of the server that answers; SIZE_MAX: not seen */
+} reading;
+
+static int depth_of(const redisReadTask *task)
 {
-    int64_t fields = 0;
-    int64_t port = 0;
-    kvf_reply name;
-    char host[sizeof owner->host];
-    KVF_TRY(expect(resp, KVF_REPLY_ARRAY, 2, INT32_MAX, &fields));
-    KVF_TRY(kvf_resp_next(resp, &name));
-    size_t host_bytes = 0;
-    if (name.type == KVF_REPLY_STRING && (uint64_t)name.number < sizeof host) {
-        host_bytes = (size_t)name.number;
-        KVF_TRY(kvf_resp_read(resp, host, host_bytes));
-        KVF_TRY(kvf_resp_end_string(resp));
-    } else if (name.type != KVF_REPLY_NIL) {
-        return bad_reply("to CLUSTER SLOTS has a bad host");
+    int depth = 0;
+    for (; task->parent != NULL; task = task->parent) {
+        depth++;
     }
-    KVF_TRY(expect(resp, KVF_REPLY_INTEGER, 0, UINT16_MAX, &port));
-    *known = move_endpoint(owner, host, host_bytes, port);
-    return skip_elements(resp, fields - 2);
+    return depth;
 }
 
-kvf_status kvf_resp_slots(kvf_resp *resp, const kvf_reply *reply, const kvf_endpoint *from,
-                          kvf_owner_fn assign, void *user)
+static bool is_owner_field(const redisReadTask *task, int index)
 {
-    if (reply->type != KVF_REPLY_ARRAY || reply->number > KVF_HASH_SLOTS) {
-        return bad_reply("to CLUSTER SLOTS is malformed");
+    return depth_of(task) == 3 && task->parent->idx == 2 && task->idx == index;
+}
+
+static void keep_text(kvf_reply *reply, const char *text, size_t length)
+{
+    length = kvf_min(length, sizeof reply->text - 1);
+    for (size_t i = 0; i < length; i++) {
+        reply->text[i] = text[i] >= ' ' && text[i] <= '~' ? text[i] : '?';
     }
-    for (int64_t range = 0; range < reply->number; range++) {
-        int64_t fields = 0;
-        int64_t first = 0;
-        int64_t last = 0;
-        kvf_endpoint owner = *from;
-        bool known = false;
-        KVF_TRY(expect(resp, KVF_REPLY_ARRAY, 3, INT32_MAX, &fields));
-        KVF_TRY(expect(resp, KVF_REPLY_INTEGER, 0, KVF_HASH_SLOTS - 1, &first));
-        KVF_TRY(expect(resp, KVF_REPLY_INTEGER, first, KVF_HASH_SLOTS - 1, &last));
-        KVF_TRY(read_owner(resp, &owner, &known));
-        KVF_TRY(skip_elements(resp, fields - 3));
-        if (known) {
-            assign(user, (uint32_t)first, (uint32_t)last, &owner);
+    reply->text[length] = '\0';
+}
+
+static void deliver(kvf_reply *reply, const char *bytes, size_t length)
+{
+    const struct iovec *parts = reply->value;
+    reply->delivered = length > 0 && length == parts[0].iov_len + parts[1].iov_len;
+    if (reply->delivered) {
+        memcpy(parts[0].iov_base, bytes, parts[0].iov_len);
+        memcpy(parts[1].iov_base, bytes + parts[0].iov_len, parts[1].iov_len);
+    }
+}
+
+static void *on_string(const redisReadTask *task, char *bytes, size_t length)
+{
+    reading *state = task->privdata;
+    kvf_reply *reply = state->reply;
+    if (is_owner_field(task, 0) && length < sizeof state->host) {
+        memcpy(state->host, bytes, length);
+        state->host_bytes = length;
+    } else if (task->parent == NULL && task->type == REDIS_REPLY_STRING) {
+        reply->type = KVF_REPLY_STRING;
+        deliver(reply, bytes, length);
+    } else if (task->parent == NULL) {
+        reply->type = task->type == REDIS_REPLY_STATUS ? KVF_REPLY_STATUS : KVF_REPLY_ERROR;
+        keep_text(reply, bytes, length);
+    }
+    return state;
+}
+
+static void *on_array(const redisReadTask *task, element_count count)
+{
+    (void)count;
+    reading *state = task->privdata;
+    if (task->parent == NULL) {
+        state->reply->type = KVF_REPLY_ARRAY;
+    } else if (depth_of(task) == 1) {
+        state->range[0] = state->range[1] = -1;
+        state->host_bytes = SIZE_MAX;
+    }
+    return state;
+}
+
+static void assign_range(const reading *state, int64_t port)
+{
+    const kvf_reply *reply = state->reply;
+    const int64_t *range = state->range;
+    kvf_endpoint owner = *reply->from;
+    if (range[0] >= 0 && range[0] <= range[1] && range[1] < KVF_HASH_SLOTS &&
+        state->host_bytes != SIZE_MAX &&
+        move_endpoint(&owner, state->host, state->host_bytes, port)) {
+        reply->assign(reply->user, (uint32_t)range[0], (uint32_t)range[1], &owner);
+    }
+}
+
+static void *on_integer(const redisReadTask *task, long long integer)
+{
+    reading *state = task->privdata;
+    if (task->parent == NULL) {
+        state->reply->type = KVF_REPLY_INTEGER;
+        state->reply->integer = integer;
+    } else if (depth_of(task) == 2 && task->idx < 2) {
+        state->range[task->idx] = integer;
+    } else if (is_owner_field(task, 1) && state->reply->assign != NULL) {
+        assign_range(state, integer);
+    }
+    return state;
+}
+
+static void *on_nil(const redisReadTask *task)
+{
+    reading *state = task->privdata;
+    if (task->parent == NULL) {
+        state->reply->type = KVF_REPLY_NIL;
+    } else if (is_owner_field(task, 0)) {
+        state->host_bytes = 0;
+    }
+    return state;
+}
+
+static kvf_status feed_until_whole(redisReader *reader, kvf_source source, kvf_reply *reply)
+{
+    char piece[64 * KVF_KIB];
+    uint64_t most = MOST_BYTES + reply->value[0].iov_len + reply->value[1].iov_len;
+    void *whole = NULL;
+    for (size_t fed = 0, count = 0; redisReaderGetReply(reader, &whole) == REDIS_OK; fed += count) {
+        if (whole != NULL) {
+            return KVF_OK;
         }
+        if (fed > most) {
+            reply->type = KVF_REPLY_OVERSIZED;
+            return kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply is too large");
+        }
+        KVF_TRY(source.receive(source.state, piece, sizeof piece, &count));
+        redisReaderFeed(reader, piece, count); /* a failure sticks to the reader */
     }
+    return kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply cannot be read: %s", reader->errstr);
+}
+
+kvf_status kvf_resp_check(void)
+{
     return KVF_OK;
 }
+
+kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply)
+{
+    static redisReplyObjectFunctions callbacks = {.createString = on_string,
+                                                  .createArray = on_array,
+                                                  .createInteger = on_integer,
+                                                  .createNil = on_nil};
+    if (resp->reader == NULL &&
+        (resp->reader = redisReaderCreateWithFunctions(&callbacks)) == NULL) {
+        return kvf_out_of_memory("a reply");
+    }
+    reading state = {.reply = reply};
+    resp->reader->privdata = &state;
+    resp->reader->maxbuf = 0;
+    kvf_status status = feed_until_whole(resp->reader, source, reply);
+    resp->reader->privdata = NULL;
+    if (status != KVF_OK) {
+        kvf_resp_free(resp);
+    }
+    return status;
+}
+
+kvf_status kvf_resp_finish(kvf_resp *resp)
+{
+    if (resp->reader == NULL || resp->reader->pos == resp->reader->len) {
+        return KVF_OK;
+    }
+    kvf_resp_free(resp);
+    return kvf_fail(KVF_ERROR_UNAVAILABLE, "it sends more than it is asked for");
+}
+
+void kvf_resp_free(kvf_resp *resp)
+{
+    if (resp->reader != NULL) {
+        redisReaderFree(resp->reader);
+        resp->reader = NULL;
+    }
+}
+
+#else
+
+kvf_status kvf_resp_check(void)
+{
+    return kvf_fail(KVF_ERROR_UNAVAILABLE, "this build has no remote tier: it needs hiredis");
+}
+
+kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply)
+{
+    (void)resp, (void)source, (void)reply;
+    return kvf_resp_check();
+}
+
+kvf_status kvf_resp_finish(kvf_resp *resp)
+{
+    (void)resp;
+    return kvf_resp_check();
+}
+
+void kvf_resp_free(kvf_resp *resp)
+{
+    (void)resp;
+}
+
+#endif

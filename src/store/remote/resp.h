@@ -1,54 +1,65 @@
-/* Reads the replies of the RESP2 protocol from any source of bytes. A long string goes straight to
- * the caller's memory, and no reply makes it allocate or recurse. After an error the source is out
- * of step, and must be dropped. */
+/* Replies, by hiredis's reader, from any source of bytes. The connections are ours: hiredis 0.14
+ * has no TLS, and no version has clusters or deadlines. A reply builds no objects, and its size is
+ * bounded. */
 #ifndef KVF_STORE_REMOTE_RESP_H
 #define KVF_STORE_REMOTE_RESP_H
+
+#include <sys/uio.h>
 
 #include "store/remote/url.h"
 
 #define KVF_HASH_SLOTS 16384
 
-/* Reads from 1 to `capacity` bytes. */
-typedef kvf_status (*kvf_receive_fn)(void *source, void *into, size_t capacity, size_t *count);
+typedef struct kvf_source {
+    kvf_status (*receive)(void *state, void *into, size_t capacity, size_t *count); /* at least 1 */
+    void *state;
+} kvf_source;
 
+/* It starts zeroed, and keeps a buffer as large as its largest reply. */
 typedef struct kvf_resp {
-    kvf_receive_fn receive;
-    void *source;
-    size_t start, end;
-    char buffer[4096]; /* also the longest line */
+    struct redisReader *reader;
 } kvf_resp;
 
 typedef enum kvf_reply_type {
-    KVF_REPLY_STATUS = '+',
-    KVF_REPLY_ERROR = '-',
-    KVF_REPLY_INTEGER = ':',
-    KVF_REPLY_STRING = '$',
-    KVF_REPLY_ARRAY = '*',
-    KVF_REPLY_NIL = '_'
+    KVF_REPLY_UNKNOWN,
+    KVF_REPLY_STATUS,
+    KVF_REPLY_ERROR,
+    KVF_REPLY_INTEGER,
+    KVF_REPLY_STRING,
+    KVF_REPLY_ARRAY,
+    KVF_REPLY_NIL,
+    KVF_REPLY_OVERSIZED /* with an error */
 } kvf_reply_type;
 
-/* The first line of a reply. */
+typedef void (*kvf_owner_fn)(void *user, uint32_t first, uint32_t last, const kvf_endpoint *owner);
+
+/* Zero it, and say what to do with a string or an array. */
 typedef struct kvf_reply {
+    /* A string of exactly this size goes here, and `delivered` says so. */
+    struct iovec value[2];
+    /* An array is the answer of the server `from` to CLUSTER SLOTS. Bad ranges are left out. */
+    kvf_owner_fn assign;
+    void *user;
+    const kvf_endpoint *from;
+
     kvf_reply_type type;
-    int64_t number; /* the integer, or the length of the string or array */
+    bool delivered;
+    int64_t integer;
     char text[320]; /* of a status or an error: cut short, with ? for what is not printable */
 } kvf_reply;
 
-kvf_status kvf_resp_next(kvf_resp *resp, kvf_reply *reply);
-/* The next bytes of a string; `into` may be NULL. Follow the last with kvf_resp_end_string. */
-kvf_status kvf_resp_read(kvf_resp *resp, void *into, uint64_t bytes);
-kvf_status kvf_resp_end_string(kvf_resp *resp);
-/* Drops the rest of the reply. Fails for one of more than a few MiB. */
-kvf_status kvf_resp_skip(kvf_resp *resp, const kvf_reply *reply);
+/* Fails in a build without hiredis. */
+kvf_status kvf_resp_check(void);
+
+/* After an error the source is out of step, and must be dropped. */
+kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply);
+/* After the last reply that a source owes. Fails if it sent more. */
+kvf_status kvf_resp_finish(kvf_resp *resp);
+void kvf_resp_free(kvf_resp *resp);
 
 bool kvf_reply_is_error(const kvf_reply *reply, const char *code);
 
 /* Reads a MOVED or ASK. `to` starts as the server that replied, whose host may be left out. */
 bool kvf_reply_redirects(const kvf_reply *reply, kvf_endpoint *to);
-
-/* Reads the rest of an answer of the server `from` to CLUSTER SLOTS. */
-typedef void (*kvf_owner_fn)(void *user, uint32_t first, uint32_t last, const kvf_endpoint *owner);
-kvf_status kvf_resp_slots(kvf_resp *resp, const kvf_reply *reply, const kvf_endpoint *from,
-                          kvf_owner_fn assign, void *user);
 
 #endif

@@ -250,7 +250,7 @@ def test_tls_checks_both_ends(ctx, serve, tmp_path, subject, host, other_host):
         b"$9223372036854775807\r\n",
         b"$99999999999999999999\r\n",
         b"$-2\r\n",
-        b"$740\r\n" + bytes(740) + b"??",
+        b"$740\r\n" + bytes(740) + b"\r\n+more\r\n",
         b"$740\r\ncut short",
         b"*2147483647\r\n",
         b"*1\r\n" * 5000,
