@@ -104,6 +104,9 @@ TEST(kernels_that_do_not_load_leave_the_other_routes)
     assert_non_null(context_info().no_kernels);
     copy.options.route = KVF_ROUTE_KERNEL;
     assert_refused(&copy, KVF_ERROR_UNAVAILABLE, "NO_BINARY_FOR_GPU");
+    copy.options.route = KVF_ROUTE_AUTO;
+    assert_copy(&copy);
+    assert_int_equal(counter("fallback_no_kernel"), 1);
     EACH_WAY(path)
     {
         copy = copy_along(path, 40, 4 * KIB);

@@ -102,10 +102,12 @@ static kvf_plan best_for_device(const kvf_facts *facts)
         }
     }
     if (!kernel && dma) {
-        return (kvf_plan){KVF_ROUTE_DMA, .reason = "no kernel can serve this copy"};
+        return (kvf_plan){KVF_ROUTE_DMA, .reason = "no kernel can serve this copy",
+                          .lacks_kernel = true};
     }
     if (!kernel && !within_device && kvf_route_declines(facts, KVF_ROUTE_CPU) == NULL) {
-        return (kvf_plan){KVF_ROUTE_CPU, .reason = "a kernel cannot reach this host memory"};
+        return (kvf_plan){KVF_ROUTE_CPU, .reason = "a kernel cannot reach this host memory",
+                          .lacks_kernel = true};
     }
     return (kvf_plan){KVF_ROUTE_KERNEL,
                       .reason = within_device        ? "device to device"

@@ -28,6 +28,7 @@ typedef struct kvf_plan {
     kvf_route route;
     bool kernels;       /* whether the route launches any */
     const char *reason; /* static */
+    bool lacks_kernel;  /* one would have been chosen */
 } kvf_plan;
 
 /* Why the route cannot serve the request, or NULL. */

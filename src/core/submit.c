@@ -211,6 +211,10 @@ static void start(kvf_feed *feed)
     kvf_context *context = job->context;
     kvf_count(context, KVF_COUNT_BYTES, job->request.bytes);
     kvf_count(context, KVF_COUNT_DMA + (job->plan.route - KVF_ROUTE_DMA), 1);
+    if (job->plan.lacks_kernel && (job->options.flags & KVF_COPY_NO_KERNELS) == 0) {
+        kvf_fall_back(context, KVF_COUNT_NO_KERNEL,
+                      kvf_route_declines(&feed->facts, KVF_ROUTE_KERNEL));
+    }
     if (feed->facts.pageable) {
         kvf_fall_back(context, KVF_COUNT_PAGEABLE, NULL);
     }
