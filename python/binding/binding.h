@@ -75,6 +75,7 @@ bool intern_all(const char *const *texts, PyObject **strings, size_t count);
 
 void log_record(void *user, kvf_log_level level, const char *message);
 bool log_deliver(void);
+void log_count_failure(void);
 /* How many copies have failed in this process: a look for errors that costs no driver call. */
 PyObject *log_failures(PyObject *module, PyObject *args);
 PyObject *log_next_failure(PyObject *module, PyObject *seen);

@@ -70,6 +70,11 @@ bool log_deliver(void)
     return true;
 }
 
+void log_count_failure(void)
+{
+    failures++;
+}
+
 PyObject *log_failures(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     return PyLong_FromSize_t(failures);

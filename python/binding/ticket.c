@@ -189,7 +189,13 @@ bool tickets_pending_before(const Context *context, uint64_t serial)
 static void ticket_dealloc(Ticket *ticket)
 {
     if (ticket->handle && ticket->forks == fork_count) {
+        kvf_ticket_info info = {.size = sizeof info};
+        kvf_ticket_query(ticket->handle, &info);
         kvf_ticket_release(ticket->handle);
+        /* Its error reaches the context only now, perhaps after a drop-in has looked for it. */
+        if (info.status != KVF_OK) {
+            log_count_failure();
+        }
     }
     kvf_store_ticket_release(ticket->request);
     free_object((PyObject *)ticket);

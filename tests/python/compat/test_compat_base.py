@@ -28,14 +28,23 @@ def copy_row(src, dst):
     sglang.transfer_kv_direct([src], [dst], IDS, IDS, 1)
 
 
-def test_a_late_failure_is_raised_once_by_the_next_call(tmp_path):
-    src, dst = noise(2, 8), torch.zeros(2, 8, dtype=torch.int16)
-    with open(tmp_path / "empty", "wb+") as file:
+def failed_copy(folder):
+    dst = noise(8)
+    with open(folder / "empty", "wb+") as file:
         ticket = compat.context().copy_spans(
             Spans("host", [dst.data_ptr()]), Spans("file", [0], file.fileno()), [8], keep=dst
         )
     while not ticket.done:
         time.sleep(0.001)
+    return ticket
+
+
+@pytest.mark.parametrize("call_between", [False, True])
+def test_a_late_failure_is_raised_once_by_the_next_call(tmp_path, call_between):
+    src, dst = noise(2, 8), torch.zeros(2, 8, dtype=torch.int16)
+    ticket = failed_copy(tmp_path)
+    if call_between:  # as another thread's, before the call that failed has returned
+        copy_row(src, noise(2, 8))
     del ticket
     with pytest.raises(RuntimeError, match="an earlier copy failed") as raised:
         copy_row(src, dst)
