@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from kvferry._context import Context
-from kvferry._errors import Error, WaitTimeoutError
+from kvferry._errors import Error, InvalidError, WaitTimeoutError
 from kvferry._native import failures
 
 _Arguments = ParamSpec("_Arguments")
@@ -39,9 +39,29 @@ def context() -> Context:
 
 
 def synchronize(timeout: float | None = None) -> None:
-    """Wait for the drop-ins' copies. Raise, once, the first kvferry.Error that none has raised."""
-    if _context is not None:
-        _context.synchronize(timeout)
+    """Wait for the drop-ins' copies. Raise, once, the first kvferry.Error that none has raised.
+
+    With no timeout every copy is over by then, so their memory can be freed after an error too.
+    """
+    errors: list[Error] = []
+    while _context is not None:
+        try:
+            _context.synchronize(timeout)
+            break
+        except Error as error:
+            errors.append(error)
+            if timeout is not None or isinstance(error, InvalidError):  # that one would recur
+                break
+    if errors:
+        raise errors[0]
+
+
+def wait_for_copies() -> None:
+    """For an engine's call that comes before a free. As a drop_in, it could raise and not wait."""
+    try:
+        synchronize()
+    except Error as error:
+        raise RuntimeError(f"an earlier copy failed: {error}") from error
 
 
 def raise_earlier_failure() -> None:

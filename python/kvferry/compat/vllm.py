@@ -11,7 +11,7 @@ from kvferry._errors import InvalidError
 from kvferry._types import Integers, Spans
 from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
 from kvferry.compat._engines import rebind, require_version
-from kvferry.compat._runtime import context, drop_in, synchronize
+from kvferry.compat._runtime import context, drop_in, wait_for_copies
 from kvferry.compat._tensors import Tensor, borrow, copy_items, describe, records, rows
 
 # Accepted, and not told apart: a source is always read in stream order.
@@ -45,13 +45,14 @@ def pin_tensor(tensor: Tensor) -> None:
     _unpinners[address] = weakref.finalize(tensor.untyped_storage(), unpin)
 
 
-@drop_in
 def unpin_tensor(tensor: Tensor) -> None:
     unpin = _unpinners.get(tensor.data_ptr())
     if unpin is None:
-        raise InvalidError(f"pin_tensor has not pinned the tensor at {tensor.data_ptr():#x}")
-    synchronize()
-    unpin()
+        raise RuntimeError(f"pin_tensor has not pinned the tensor at {tensor.data_ptr():#x}")
+    try:
+        wait_for_copies()
+    finally:
+        unpin()
 
 
 @drop_in

@@ -1,8 +1,11 @@
 """What the drop-ins share: late errors, the cache of pools, version checks and rebinding."""
 
+import contextlib
 import ctypes
 import importlib.metadata
+import mmap
 import sys
+import threading
 import time
 import types
 import weakref
@@ -11,8 +14,9 @@ import pytest
 import torch
 
 import kvferry
+from driver import Driver
 from kvferry import Spans, compat
-from kvferry.compat import sglang, sglang_legacy, vllm, vllm_ascend
+from kvferry.compat import lmcache, sglang, sglang_legacy, vllm, vllm_ascend
 from kvferry.compat._cache import Cache
 from kvferry.compat._engines import rebind, require_version
 from kvferry.plugins import sglang as sglang_plugin
@@ -53,6 +57,36 @@ def test_a_late_failure_is_raised_once_by_the_next_call(tmp_path, call_between):
     copy_row(src, dst)
     assert torch.equal(dst[1], src[1])
     compat.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["synchronize", "unpin", "deregister", "close"])
+def test_a_wait_outlasts_every_copy_although_one_has_failed(tmp_path, call):
+    source, slab = noise(2, 4096), lmcache.GDSContext()
+    dst = torch.frombuffer(mmap.mmap(-1, source.nbytes), dtype=source.dtype).view(source.shape)
+    slab.initialize(
+        types.SimpleNamespace(file_location=tmp_path, size_in_bytes=1, use_direct_io=False)
+    )
+    wait = {
+        "synchronize": compat.synchronize,
+        "unpin": lambda: vllm.unpin_tensor(dst),
+        "deregister": lambda: slab.deregister_gpu_buffer(dst),
+        "close": slab.close,
+    }[call]
+    vllm.pin_tensor(dst)
+    with Driver() as driver, contextlib.closing(slab):
+        stream = driver.stream()
+        params = vllm.build_params({"k": on_device(source)}, {"k": dst}, stream)
+        vllm.copy_blocks([0], [0], params)
+        ticket = failed_copy(tmp_path)
+        gate = driver.gate(stream)
+        vllm.copy_blocks([1], [1], params)
+        del ticket
+        threading.Timer(0.2, gate.open).start()
+        with pytest.raises(OSError if call == "synchronize" else RuntimeError, match="end"):
+            wait()
+        assert torch.equal(dst, source)
+    assert compat.context().address_info(dst.data_ptr()).pinned == (call != "unpin")
 
 
 def test_pools_are_made_once_and_hold_no_tensor(monkeypatch):

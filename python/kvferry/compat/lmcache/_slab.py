@@ -9,7 +9,7 @@ from typing import Any
 from kvferry._errors import InvalidError, logger
 from kvferry._types import Io, Spans
 from kvferry.compat._prompt_log import log_failures_promptly
-from kvferry.compat._runtime import context, drop_in, synchronize
+from kvferry.compat._runtime import context, drop_in, wait_for_copies
 
 FILE_NAME = "lmcache_gds_slab.bin"
 ALIGNMENT = 4096
@@ -77,11 +77,10 @@ class GDSContext:
     def register_gpu_buffer(self, buffer: Any) -> None:
         """Any buffer can be used at once, so there is nothing to do."""
 
-    @drop_in
     def deregister_gpu_buffer(self, buffer: Any) -> None:
         """Wait until the buffer can be freed."""
         if self.initialized:
-            synchronize()
+            wait_for_copies()
 
     @drop_in
     def transfer_async(self, memory_obj: Any, gpu_buffer: Any, direction: Any) -> None:
@@ -110,7 +109,7 @@ class GDSContext:
         if self.initialized:
             GDSContext.active = None
             try:
-                drop_in(synchronize)()
+                wait_for_copies()
             finally:
                 os.close(self._fd)
 
