@@ -247,6 +247,21 @@ def test_blocks_by_tensors_and_lists(name, direction):
         assert_equal(one, expected)
 
 
+@pytest.mark.parametrize("host_ids", [list, torch.tensor])
+def test_the_null_block_may_be_loaded_many_times(host_ids):
+    engine, block_ids = Engine(FLASH), [0, 0, 0, 0, 3, 2]
+    values = torch.stack([engine.new_object(CHUNK) for _ in range(3)])
+    objects = pinned(values)
+    move_blocks(engine, objects, H2D, block_ids=host_ids(block_ids), skip_prefix_n_blocks=1)
+    engine.apply_blocks(H2D, values, block_ids, skip=1)
+    engine.check()
+
+    slots, values = [0, -1, 0, 9, -1, 0, 5], engine.new_object(7)
+    move_tokens(engine, pinned(values), H2D, slot_mapping=torch.tensor(slots))
+    engine.apply(H2D, values, [3, 5, 6], [9, 0, 5])
+    engine.check()
+
+
 def test_no_tokens_are_no_work():
     engine, none = Engine(FLASH), ids([])
     move_tokens(engine, on_device(engine.new_object(0)), H2D, slot_mapping=none)

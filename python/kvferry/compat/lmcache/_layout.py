@@ -209,6 +209,14 @@ def layout_of(geometry: Geometry, table: Table, by_block: bool) -> Layout:
     return _layouts.get(key) or _layouts.add(key, Layout(geometry, table, by_block), table.tensors)
 
 
+def _host_list(ids: Any) -> Sequence[int]:
+    """Empty for ids on a device, among which the library does not look for repeats."""
+    if isinstance(ids, list | tuple):
+        return ids
+    on_host = getattr(ids, "is_cpu", False)
+    return ids.tolist() if on_host and ids.ndim == 1 and not ids.is_floating_point() else []
+
+
 class Pair(NamedTuple):
     cache: Pool
     objects: Pool
@@ -220,9 +228,17 @@ class Pair(NamedTuple):
         cache, objects, on_host = self
         copy = context().copy
         if to_engine:
-            ticket = copy(
-                cache, cache_ids, objects, object_ids, skip_negative=skip_negative, keep=keep
-            )
+            try:
+                ticket = copy(
+                    cache, cache_ids, objects, object_ids, skip_negative=skip_negative, keep=keep
+                )
+            except InvalidError:
+                # A hybrid model names its null block for each block that it has dropped.
+                last = dict(zip(_host_list(cache_ids), object_ids, strict=False))
+                if not 0 < len(last) < len(object_ids):
+                    raise
+                to, of = list(last), list(last.values())
+                ticket = copy(cache, to, objects, of, skip_negative=skip_negative, keep=keep)
         else:
             ticket = copy(
                 objects, object_ids, cache, cache_ids, skip_negative=skip_negative, keep=keep
