@@ -16,7 +16,8 @@ import torch
 import kvferry
 from driver import Driver
 from kvferry import Spans, compat
-from kvferry.compat import lmcache, sglang, sglang_legacy, vllm, vllm_ascend
+from kvferry.compat import _runtime, lmcache, sglang, sglang_legacy, vllm, vllm_ascend
+from kvferry.compat._blocks import has_accelerator
 from kvferry.compat._cache import Cache
 from kvferry.compat._engines import rebind, require_version
 from kvferry.plugins import sglang as sglang_plugin
@@ -166,6 +167,30 @@ def test_a_tensor_may_be_dropped_while_it_is_copied():
         copy_row(place(source), dst)
         place(torch.zeros_like(source))
         assert_equal(dst[1], source[1])
+
+
+def test_addresses_of_an_accelerator_that_kvferry_lacks_are_not_touched(monkeypatch, ctx):
+    memory = torch.arange(4)
+    low, high, device = memory.data_ptr(), memory[2:].data_ptr(), memory.device
+    desc = lmcache.PageBufferShapeDesc()
+    desc.kv_size = desc.nl = desc.nb = desc.bs = desc.nh = desc.hs = desc.element_size = 1
+    group = lmcache.KernelGroupSpec(low, [high], desc, 1, 3, low, 1)
+    lists = torch.tensor([[high], [low], [8]])
+    calls = [
+        lambda: vllm.swap_blocks_batch(*lists),
+        lambda: vllm_ascend.swap_blocks_batch(*lists, 0),
+        lambda: lmcache.lmcache_memcpy_async(low, high, 8, 0, 0, 1),
+        lambda: lmcache.multi_layer_block_kv_transfer([low], [high], [0], device, 0, desc, 1, 3, 0),
+        lambda: lmcache.execute_object_group_transfer(0, device, 1, [group], []),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(_runtime, "_context", ctx)
+        patch.setattr(torch.accelerator, "is_available", lambda: True)
+        has_accelerator.cache_clear()
+        for call in calls:
+            with pytest.raises(RuntimeError, match="PyTorch has an accelerator, but kvferry"):
+                call()
+    assert memory.tolist() == [0, 1, 2, 3]
 
 
 def test_the_child_of_a_fork_gets_its_own_context():

@@ -10,6 +10,7 @@ from kvferry._arrays import describe
 from kvferry._errors import InvalidError
 from kvferry._pool import Pool
 from kvferry._types import PLACES, Plane
+from kvferry.compat._blocks import has_accelerator
 from kvferry.compat._cache import Cache, layout_key
 from kvferry.compat._runtime import context
 from kvferry.compat.lmcache._formats import SCALE_BYTES, Geometry
@@ -58,6 +59,7 @@ def table_at(address: int, geometry: Geometry) -> Table:
     length = geometry.count(geometry.format.lists)
     place, device, _ = context()._address_info(address)
     if place == HOST:
+        has_accelerator()
         return table_of(list((ctypes.c_uint64 * length).from_address(address)))
     return Table((address, length, device), length, address)
 
@@ -124,6 +126,7 @@ class Layout:
     def __init__(self, geometry: Geometry, table: Table, by_block: bool) -> None:
         if min(geometry[1:-1]) < 1 or geometry.block_stride < 0:
             raise InvalidError(f"the sizes of the cache must be positive: {geometry}")
+        has_accelerator()
         form = geometry.format
         widths = _widths(geometry, table)
         if table.length != (wanted := geometry.count(form.lists, len(widths))):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kvferry._errors import InvalidError, logger
 from kvferry._integers import RawIntegers
 from kvferry._types import Spans
+from kvferry.compat._blocks import has_accelerator
 from kvferry.compat._runtime import context, drop_in
 from kvferry.compat.lmcache._blocks import BlockMove, geometry_of, object_bytes
 from kvferry.compat.lmcache._formats import format_of, goes_to_engine
@@ -71,6 +72,7 @@ def copy_plain(
     dests: Sequence[int], srcs: Sequence[int], sizes: Sequence[int], keep: object = None
 ) -> None:
     """The addresses say where each side is: an object may be on a device, an engine on the CPU."""
+    has_accelerator()
     shared = context()
     ticket = shared.copy_spans(Spans(None, dests), Spans(None, srcs), sizes, keep=keep)
     if ticket.route == "cpu" and all(shared._address_info(a[0])[0] == HOST for a in (dests, srcs)):
