@@ -8,6 +8,9 @@ static bool keep_existing(kvf_store *store, const kvf_key *key)
     uint32_t slot = kvf_table_find(&store->host, key);
     if (slot != KVF_NO_SLOT && !kvf_slot_is(&store->host, slot, KVF_SLOT_FETCHED)) {
         if (!kvf_slot_is(&store->host, slot, KVF_SLOT_FILLING)) {
+            if (kvf_slot_is(&store->host, slot, KVF_SLOT_SHARED)) {
+                store->host.slots[slot].flags ^= KVF_SLOT_SHARED | KVF_SLOT_DOUBTED;
+            }
             kvf_write_enqueue(store, slot); /* a lower tier may have dropped it, or failed */
         }
         return true;

@@ -18,7 +18,8 @@ enum {
     KVF_SLOT_FETCHED = 1u << 3, /* they come from a lower tier, which may not have them */
     KVF_SLOT_FAILED = 1u << 4,  /* they never came */
     KVF_SLOT_QUEUED = 1u << 5,  /* to be written down */
-    KVF_SLOT_SHARED = 1u << 6   /* the remote tier was seen to have them */
+    KVF_SLOT_SHARED = 1u << 6,  /* the remote tier was seen to have them */
+    KVF_SLOT_DOUBTED = 1u << 7  /* instead of SHARED: that was before the latest put */
 };
 
 typedef struct kvf_slot {

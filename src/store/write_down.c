@@ -10,6 +10,7 @@ typedef struct batch {
     uint32_t host_slots[KVF_MAX_BATCH];
     uint32_t disk_slots[KVF_MAX_BATCH];
     kvf_errand errands[KVF_MAX_BATCH];
+    bool to_server[KVF_MAX_BATCH];
     bool to_disk; /* any of them */
 } batch;
 
@@ -68,6 +69,7 @@ static void take_batch(kvf_store *store, batch *taken)
         taken->disk_slots[i] =
             needs_saving(store, slot) ? claim_disk_slot(store, block) : KVF_NO_SLOT;
         taken->errands[i] = (kvf_errand){.key = &block->key, .block = kvf_slot_memory(store, slot)};
+        taken->to_server[i] = needs_sharing(store, slot);
         taken->to_disk |= taken->disk_slots[i] != KVF_NO_SLOT;
     }
 }
@@ -102,31 +104,37 @@ static void save(kvf_store *store, batch *taken)
     kvf_disk_save_index(store);
 }
 
-static void share(kvf_store *store, const batch *taken)
+/* Servers evict and restart unseen, so EXISTS asks about the blocks that they once had. SET sends
+ * the rest. */
+static void share(kvf_store *store, batch *taken, kvf_verb verb)
 {
     kvf_errand errands[KVF_MAX_BATCH];
-    uint32_t slots[KVF_MAX_BATCH];
+    uint32_t indices[KVF_MAX_BATCH];
     uint32_t count = 0;
     for (uint32_t i = 0; i < taken->count; i++) {
-        if (needs_sharing(store, taken->host_slots[i])) {
+        uint32_t slot = taken->host_slots[i];
+        if (taken->to_server[i] && needs_sharing(store, slot) &&
+            (verb == KVF_SET || kvf_slot_is(&store->host, slot, KVF_SLOT_DOUBTED))) {
+            store->host.slots[slot].flags &= ~KVF_SLOT_DOUBTED;
             errands[count] = taken->errands[i];
-            slots[count++] = taken->host_slots[i];
+            indices[count++] = i;
         }
     }
     if (count == 0) {
         return;
     }
     pthread_mutex_unlock(&store->lock);
-    kvf_status status = kvf_remote_run(store->remote, KVF_SET, errands, count);
+    kvf_status status = kvf_remote_run(store->remote, verb, errands, count);
     pthread_mutex_lock(&store->lock);
-    if (status != KVF_OK) {
+    if (status != KVF_OK && verb == KVF_SET) {
         kvf_trouble_note(&store->remote_loss, status, 0);
         kvf_store_complain(store, KVF_TALLY_REMOTE_ERRORS, 1);
     }
     for (uint32_t i = 0; i < count; i++) {
         if (errands[i].outcome == KVF_DONE) {
-            store->host.slots[slots[i]].flags |= KVF_SLOT_SHARED;
-            store->tallies[KVF_TALLY_REMOTE_WRITES]++;
+            store->host.slots[taken->host_slots[indices[i]]].flags |= KVF_SLOT_SHARED;
+            taken->to_server[indices[i]] = false;
+            store->tallies[KVF_TALLY_REMOTE_WRITES] += verb == KVF_SET;
         }
     }
 }
@@ -142,16 +150,19 @@ bool kvf_write_advance(kvf_store_worker *worker)
     batch taken;
     take_batch(store, &taken);
     kvf_store_wake(store);
+    share(store, &taken, KVF_EXISTS);
     pthread_mutex_unlock(&store->lock);
     for (uint32_t i = 0; i < taken.count; i++) {
         kvf_errand *errand = &taken.errands[i];
-        errand->checksum = kvf_block_checksum(&store->schema, errand->key, errand->block);
+        if (taken.to_server[i] || taken.disk_slots[i] != KVF_NO_SLOT) {
+            errand->checksum = kvf_block_checksum(&store->schema, errand->key, errand->block);
+        }
     }
     pthread_mutex_lock(&store->lock);
     if (taken.to_disk) {
         save(store, &taken);
     }
-    share(store, &taken);
+    share(store, &taken, KVF_SET);
     for (uint32_t i = 0; i < taken.count; i++) {
         store->host.slots[taken.host_slots[i]].flags &= ~KVF_SLOT_QUEUED;
         kvf_store_unpin(store, taken.host_slots[i]);

@@ -81,6 +81,22 @@ def test_a_dead_server_is_a_miss_and_the_store_reconnects(ctx, serve, caplog):
         shelf.put(KEYS[40:60])
 
 
+@pytest.mark.parametrize("came_by", ["put", "get"])
+def test_a_put_gives_a_server_again_what_it_has_dropped(ctx, serve, came_by):
+    server = serve()
+    with Shelf(ctx, len(KEYS), remote=server.url) as shelf, Shelf(ctx, remote=server.url) as other:
+        first = shelf if came_by == "put" else other
+        first.put(KEYS)
+        first.flush()
+        assert shelf.get(KEYS) == KEYS
+        other.delete(KEYS[:2])
+        before = shelf.counters()["remote_writes"]
+        shelf.put(KEYS)
+        shelf.flush()
+        assert other.get(KEYS) == KEYS
+        assert shelf.counters()["remote_writes"] == before + 2
+
+
 def test_a_frozen_server_costs_one_timeout(ctx, serve):
     server = serve()
     with Shelf(ctx, remote=server.url, remote_timeout=0.5, threads=2) as shelf:
