@@ -95,7 +95,8 @@ kvf_status kvf_store_get(kvf_store *store, const kvf_key *keys, const kvf_items 
                          const kvf_copy_options *options, kvf_store_ticket **ticket);
 
 /* The ticket is done when the earlier puts are in every tier and the directory is durable. It
- * carries, once, the first failure to keep a block since the last flush. */
+ * carries the first failure to keep a block, and so does each later flush until a wait has returned
+ * that failure. */
 kvf_status kvf_store_flush(kvf_store *store, kvf_store_ticket **ticket);
 
 /* How many leading keys are present. Waits for the remote tier about the keys that are not local.

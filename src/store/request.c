@@ -293,6 +293,7 @@ static kvf_status await(kvf_store_ticket *ticket, int64_t timeout_ns)
 kvf_status kvf_store_ticket_wait(kvf_store_ticket *ticket, int64_t timeout_ns)
 {
     KVF_TRY(await(ticket, timeout_ns));
+    ticket->awaited = true;
     const kvf_trouble *trouble = &ticket->trouble;
     return trouble->status == KVF_OK ? KVF_OK : kvf_fail(trouble->status, "%s", trouble->message);
 }

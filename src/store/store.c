@@ -251,6 +251,7 @@ static kvf_status build(kvf_store *store, const kvf_store_desc *desc)
 static void destroy(kvf_store *store)
 {
     stop_threads(store);
+    kvf_store_ticket_release(store->failed_flush);
     kvf_disk_close(store->disk);
     kvf_remote_close(store->remote);
     if (store->slots != 0) {
@@ -316,9 +317,8 @@ kvf_status kvf_store_close(kvf_store *store)
     while (store->request_count > 0 || !kvf_written_through(store, store->queue_tail)) {
         pthread_cond_wait(&store->changed, &store->lock);
     }
-    kvf_trouble loss;
-    store->remote_loss.status = KVF_OK;
-    kvf_store_sync(store, &loss);
+    kvf_store_sync(store);
+    kvf_trouble loss = store->local_loss;
     pthread_mutex_unlock(&store->lock);
     return destroy_and_report(store, &loss);
 }

@@ -106,6 +106,9 @@ struct kvf_store_ticket {
     uint32_t copy_count;
 
     uint64_t flush_mark; /* the queue position that a flush waits for; UINT64_MAX until known */
+    uint64_t flush_number;
+    bool loss_is_remote;
+    _Atomic bool awaited; /* a wait has returned its result */
 };
 
 typedef struct kvf_disk {
@@ -157,6 +160,8 @@ struct kvf_store {
     bool reaper_started;
 
     kvf_trouble local_loss, remote_loss; /* for the next flush */
+    kvf_store_ticket *failed_flush; /* held: its loss is told again until a wait has returned it */
+    uint64_t flushes;
     uint64_t tallies[KVF_TALLIES];
 };
 
@@ -226,8 +231,8 @@ bool kvf_write_advance(kvf_store_worker *worker);
 void kvf_write_enqueue(kvf_store *store, uint32_t host_slot);
 /* Whether every block before that position of the queue has been dealt with. */
 bool kvf_written_through(const kvf_store *store, uint64_t mark);
-/* Makes the directory durable, and takes the first loss since the last time. */
-void kvf_store_sync(kvf_store *store, kvf_trouble *loss);
+/* Makes the directory durable, and takes back the loss of a flush that nobody has waited for. */
+void kvf_store_sync(kvf_store *store);
 
 /* ---- disk.c ---- */
 

@@ -174,7 +174,7 @@ bool kvf_write_advance(kvf_store_worker *worker)
 
 /* ---- Flushing ---- */
 
-void kvf_store_sync(kvf_store *store, kvf_trouble *loss)
+void kvf_store_sync(kvf_store *store)
 {
     if (store->disk != NULL) {
         const kvf_directory *directory = &store->disk->directory;
@@ -187,8 +187,25 @@ void kvf_store_sync(kvf_store *store, kvf_trouble *loss)
             kvf_disk_fail(store, "sync", error);
         }
     }
-    *loss = store->local_loss.status != KVF_OK ? store->local_loss : store->remote_loss;
+    const kvf_store_ticket *failed = store->failed_flush;
+    if (failed != NULL && !failed->awaited) {
+        *(failed->loss_is_remote ? &store->remote_loss : &store->local_loss) = failed->trouble;
+    }
+}
+
+/* Flushes end in any order, and it is the latest that a caller who tries again waits for. */
+static void take_loss(kvf_store *store, kvf_store_ticket *flush)
+{
+    flush->loss_is_remote = store->local_loss.status == KVF_OK;
+    flush->trouble = flush->loss_is_remote ? store->remote_loss : store->local_loss;
     store->local_loss = store->remote_loss = (kvf_trouble){0};
+    kvf_store_ticket *failed = store->failed_flush;
+    if (flush->trouble.status != KVF_OK &&
+        (failed == NULL || failed->awaited || failed->flush_number < flush->flush_number)) {
+        kvf_store_ticket_release(failed);
+        flush->holders++;
+        store->failed_flush = flush;
+    }
 }
 
 static bool has_earlier_put(const kvf_store *store, const kvf_store_ticket *flush)
@@ -211,7 +228,8 @@ bool kvf_flush_advance(kvf_store *store, kvf_store_ticket *request)
     request->for_workers = false;
     store->requests_for_workers--;
     kvf_store_wake(store);
-    kvf_store_sync(store, &request->trouble);
+    kvf_store_sync(store);
+    take_loss(store, request);
     kvf_request_resolve(store, request, 1);
     return true;
 }
@@ -227,6 +245,7 @@ kvf_status kvf_store_flush(kvf_store *store, kvf_store_ticket **ticket)
     kvf_request_admit(store, request);
     request->open++; /* for the worker that syncs */
     request->flush_mark = UINT64_MAX;
+    request->flush_number = store->flushes++;
     kvf_request_offer(store, request);
     return kvf_request_hand_out(store, request, false, ticket);
 }

@@ -250,6 +250,35 @@ def test_a_full_disk_loses_only_what_does_not_fit(ctx, path):
         assert shelf.get(KEYS) == KEYS[:6]
 
 
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_a_flush_that_timed_out_leaves_its_failure_to_the_next(path, call):
+    script = f"""
+        import resource, sys, threading, time
+        sys.path.insert(0, {str(HERE)!r})
+        import kvferry
+        from blocks import Shelf, names
+        from servers import ScriptedServer, eventually
+        answer = threading.Event()
+        ctx = kvferry.Context(accelerator="none")
+        with ScriptedServer(lambda words: answer.wait(30) and b"+OK\\r\\n") as server:
+            shelf = Shelf(ctx, 8, 8, path=sys.argv[1], remote=server.url, remote_timeout=30)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (shelf.block, shelf.block))
+            shelf.put(names("k", 2))
+            try:
+                shelf.flush(0)
+            except TimeoutError:
+                answer.set()
+            eventually(lambda: shelf.counters()["remote_writes"] == 2)
+            time.sleep(0.2)  # the flush ends unobserved
+            for _ in range(2):
+                try:
+                    print(shelf.{call}())
+                except kvferry.FileError as error:
+                    print(str(error).rpartition(": ")[2])
+    """
+    assert run_script(script, path).stdout.splitlines() == [os.strerror(errno.EFBIG), "None"]
+
+
 def test_200_random_kills_serve_no_wrong_byte_and_lose_nothing_flushed(path):
     flushed_batches_checked = int(run_python(HERE / "killed_writer.py", path, timeout=600).stdout)
     assert flushed_batches_checked > 200
