@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -129,16 +130,57 @@ static kvf_status write_header(const kvf_directory *directory, const kvf_schema 
     return error == 0 ? KVF_OK : os_failure("write", HEADER, error);
 }
 
+/* A forked child shares the lock of a folder, and would keep it after its parent was killed. */
+static LIST_HEAD(, kvf_directory) open_folders;
+static pthread_mutex_t folders_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_folders(void)
+{
+    pthread_mutex_lock(&folders_lock);
+}
+
+static void unlock_folders(void)
+{
+    pthread_mutex_unlock(&folders_lock);
+}
+
+static void close_inherited_folders(void)
+{
+    kvf_directory *directory = NULL;
+    LIST_FOREACH(directory, &open_folders, link)
+    {
+        close(directory->folder);
+    }
+    LIST_INIT(&open_folders);
+    unlock_folders();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_folders, unlock_folders, close_inherited_folders);
+}
+
+static kvf_status open_folder(kvf_directory *directory)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    lock_folders();
+    directory->folder = open(directory->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int error = errno;
+    if (directory->folder >= 0) {
+        LIST_INSERT_HEAD(&open_folders, directory, link);
+    }
+    unlock_folders();
+    return directory->folder >= 0 ? KVF_OK : os_failure("open", "the directory", error);
+}
+
 static kvf_status enter(kvf_directory *directory, const char *path, int lock)
 {
     directory->path = strdup(path);
     if (directory->path == NULL) {
         return kvf_out_of_memory("a path");
     }
-    directory->folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (directory->folder < 0) {
-        return os_failure("open", "the directory", errno);
-    }
+    KVF_TRY(open_folder(directory));
     if (lock != 0 && flock(directory->folder, lock | LOCK_NB) != 0) {
         return errno == EWOULDBLOCK ? kvf_fail(KVF_ERROR_UNAVAILABLE,
                                                "it is in use, by another process or by this one")
@@ -209,13 +251,18 @@ kvf_status kvf_directory_visit(kvf_directory *directory, const char *path, bool 
 
 void kvf_directory_close(kvf_directory *directory)
 {
-    /* Closing is not enough while a forked child has the descriptor. */
+    /* Closing is not enough while a child that has only just started has the descriptor. */
     if (directory->locked) {
         flock(directory->folder, LOCK_UN);
     }
     close_file(directory->blocks);
     close_file(directory->index);
-    close_file(directory->folder);
+    if (directory->folder >= 0) {
+        lock_folders();
+        LIST_REMOVE(directory, link);
+        close(directory->folder);
+        unlock_folders();
+    }
     free(directory->path);
 }
 

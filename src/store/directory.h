@@ -3,6 +3,7 @@
 #ifndef KVF_STORE_DIRECTORY_H
 #define KVF_STORE_DIRECTORY_H
 
+#include <sys/queue.h>
 #include <sys/uio.h>
 
 #include "store/format.h"
@@ -11,6 +12,7 @@ typedef struct kvf_directory {
     char *path;
     int folder, index, blocks; /* -1: not open */
     bool locked;
+    LIST_ENTRY(kvf_directory) link; /* while `folder` is open */
 } kvf_directory;
 
 /* After either of these, even if it fails, call kvf_directory_close. */

@@ -7,6 +7,8 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -211,6 +213,27 @@ def test_a_directory_has_one_user_at_a_time(ctx, written):
         assert "in use" in command("verify", written, status=1).stderr
         assert "blocks           8\n" in command("stat", written).stdout
         assert shelf.get(KEYS) == KEYS
+
+
+def test_a_forked_child_does_not_hold_the_directory_of_its_killed_parent(ctx, written):
+    script = f"""
+        import os, sys, kvferry
+        store = kvferry.Store(kvferry.Context(accelerator="none"), {SIZES}, namespace="test",
+                              path=sys.argv[1], disk_bytes={8 * BLOCK})
+        if os.fork() == 0:
+            print("forked", flush=True)
+        sys.stdin.read()
+        os._exit(0)
+    """
+    arguments = [sys.executable, "-c", textwrap.dedent(script), written]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"forked\n"
+        with pytest.raises(kvferry.UnavailableError, match="in use"):
+            Shelf(ctx, 0, 8, path=written)
+        parent.kill()
+        parent.wait()
+        with Shelf(ctx, 0, 8, path=written) as shelf:
+            assert shelf.get(KEYS) == KEYS
 
 
 def test_recency_and_deletes_outlast_a_restart_and_the_capacity_may_change(ctx, written):
