@@ -37,9 +37,16 @@ static kvf_status authenticate(kvf_link *link, const kvf_url *url)
     kvf_status status = kvf_link_ask(link, command, (size_t)(end - command), &reply);
     explicit_bzero(command, sizeof command);
     KVF_TRY(status);
-    return reply.type == KVF_REPLY_STATUS
-               ? KVF_OK
-               : kvf_fail(KVF_ERROR_INVALID, "it refuses the user or the password");
+    if (reply.type == KVF_REPLY_STATUS) {
+        return KVF_OK;
+    }
+    /* A full server says so to whatever comes first. */
+    if (strstr(reply.text, "ERR max number of clients") == reply.text) {
+        return kvf_fail(KVF_ERROR_UNAVAILABLE, "it has too many clients");
+    }
+    return reply.type == KVF_REPLY_ERROR
+               ? kvf_fail(KVF_ERROR_INVALID, "it refuses the user or the password")
+               : kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply does not fit the command");
 }
 
 static kvf_status select_database(kvf_link *link, uint32_t database)

@@ -159,6 +159,15 @@ def refusal(ctx, **settings):
     return "".join(traceback.format_exception_only(caught.value))
 
 
+@pytest.mark.parametrize("reply", [b"-ERR max number of clients reached\r\n", b":1\r\n"])
+def test_a_server_that_is_busy_or_confused_has_not_refused_the_password(ctx, reply):
+    with (
+        ScriptedServer(lambda _: reply) as server,
+        Shelf(ctx, remote=server.url, password=SECRET) as shelf,
+    ):
+        assert shelf.get(KEYS[:1]) == []
+
+
 def test_passwords_work_and_are_never_shown(ctx, serve, caplog):
     server = serve(password=SECRET)
     server("ACL", "SETUSER", "cache", "on", ">other", "~kvferry:*", "+get", "+set", "+exists")
