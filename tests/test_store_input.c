@@ -1,12 +1,16 @@
 /* What a store's parsers and calls make of bad input, and of memory that runs out. */
 #include "store/digest.h"
+#include "store/directory.h"
 #include "store/fuzz.h"
 #include "store/remote/cluster.h"
 #include "store/support.h"
 
+#include <limits.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The `nth` allocation or thread from now fails. */
 static _Atomic int64_t nth;
@@ -211,6 +215,53 @@ TEST(any_one_allocation_may_fail)
     }
 }
 
+typedef struct growth {
+    kvf_store *store;
+    kvf_items items;
+    uint64_t keys, records, absent;
+} growth;
+
+static void grow(growth *seen)
+{
+    const kvf_key keys[] = {key_of(seen->keys), key_of(seen->keys + 1), key_of(seen->keys + 2)};
+    seen->keys += COUNT_OF(keys);
+    assert_ok(kvf_store_put(seen->store, keys, &seen->items, NULL, NULL));
+}
+
+static void grow_at_first_record(void *user, uint64_t slot, kvf_record_state found,
+                                 const kvf_record *record, bool present)
+{
+    (void)slot, (void)found, (void)record;
+    growth *seen = user;
+    if (seen->records++ == 0) {
+        grow(seen);
+        assert_ok(flush_store(seen->store));
+    }
+    seen->absent += !present;
+}
+
+TEST(a_store_that_grows_as_it_is_scanned_is_not_damaged)
+{
+    kvf_store_desc desc = store_desc((tiers){.host = 400, .disk = 400}, &plane, 1);
+    growth seen = {.store = store_new(&desc), .items = wrap_words(scratch(24))};
+    while (seen.keys < 300) {
+        grow(&seen);
+    }
+    assert_ok(flush_store(seen.store));
+    kvf_directory directory;
+    kvf_schema schema = {0};
+    assert_ok(kvf_directory_visit(&directory, desc.path, false, &schema));
+    /* A writer has empty records in the index before it writes their blocks. */
+    char index[PATH_MAX];
+    snprintf(index, sizeof index, "%s/kvferry.index", desc.path);
+    assert_int_equal(truncate(index, 303 * KVF_RECORD_BYTES), 0);
+    assert_ok(kvf_directory_scan(&directory, &schema, grow_at_first_record, &seen));
+    kvf_schema_free(&schema);
+    kvf_directory_close(&directory);
+    assert_int_equal(seen.records, 303);
+    assert_int_equal(seen.absent, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -219,6 +270,7 @@ int main(void)
         CASE(null_and_oversized_arguments_are_refused),
         CASE(tokens_of_either_width_give_the_same_keys),
         CASE(any_one_allocation_may_fail),
+        CASE(a_store_that_grows_as_it_is_scanned_is_not_damaged),
     };
     return run_suite("store_input", NO_DRIVER, tests, COUNT_OF(tests));
 }

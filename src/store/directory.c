@@ -299,7 +299,6 @@ kvf_status kvf_directory_scan(const kvf_directory *directory, const kvf_schema *
 {
     uint8_t records[SCAN_RECORDS][KVF_RECORD_BYTES];
     uint64_t index_bytes = file_bytes(directory->index);
-    uint64_t present = file_bytes(directory->blocks) / schema->block_bytes;
     for (uint64_t offset = 0; offset < index_bytes; offset += sizeof records) {
         size_t bytes = kvf_min(index_bytes - offset, sizeof records);
         memset(records[(bytes - 1) / KVF_RECORD_BYTES], 0, KVF_RECORD_BYTES); /* if it is cut */
@@ -307,6 +306,8 @@ kvf_status kvf_directory_scan(const kvf_directory *directory, const kvf_schema *
         if (error != 0) {
             return name_the_store(directory->path, os_failure("read", INDEX, error));
         }
+        /* After the records, as the store may be open and growing. */
+        uint64_t present = file_bytes(directory->blocks) / schema->block_bytes;
         for (size_t i = 0; i * KVF_RECORD_BYTES < bytes; i++) {
             uint64_t slot = offset / KVF_RECORD_BYTES + i;
             kvf_record record;
