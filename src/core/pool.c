@@ -188,22 +188,22 @@ static void wait_until_unused(kvf_context *context, kvf_pool_state *pool)
     }
 }
 
-kvf_status kvf_pool_close(kvf_context *context, kvf_pool handle)
+kvf_status kvf_pool_close(kvf_context *context, kvf_pool pool)
 {
     KVF_TRY(kvf_context_check(context));
-    kvf_pool_state *pool = NULL;
+    kvf_pool_state *state = NULL;
     pthread_mutex_lock(&context->lock);
-    kvf_status status = kvf_pool_hold(context, handle, "pool", &pool);
+    kvf_status status = kvf_pool_hold(context, pool, "pool", &state);
     if (status == KVF_OK) {
-        size_t index = index_of(context, handle);
+        size_t index = index_of(context, pool);
         memmove(context->pools + index, context->pools + index + 1,
                 (--context->pool_count - index) * sizeof(kvf_pool_state *));
-        kvf_pool_drop(pool);
+        kvf_pool_drop(state);
     }
     pthread_mutex_unlock(&context->lock);
     KVF_TRY(status);
-    wait_until_unused(context, pool);
-    free_pool(pool);
+    wait_until_unused(context, state);
+    free_pool(state);
     return KVF_OK;
 }
 
@@ -236,16 +236,16 @@ static kvf_pool_info describe(const kvf_pool_state *pool)
     return info;
 }
 
-kvf_status kvf_pool_query(kvf_context *context, kvf_pool handle, kvf_pool_info *info)
+kvf_status kvf_pool_query(kvf_context *context, kvf_pool pool, kvf_pool_info *info)
 {
     KVF_TRY(kvf_context_check(context));
-    kvf_pool_state *pool = NULL;
+    kvf_pool_state *state = NULL;
     pthread_mutex_lock(&context->lock);
-    kvf_status status = kvf_pool_hold(context, handle, "pool", &pool);
+    kvf_status status = kvf_pool_hold(context, pool, "pool", &state);
     if (status == KVF_OK) {
-        kvf_pool_info found = describe(pool);
+        kvf_pool_info found = describe(state);
         status = kvf_write_descriptor(info, &found, sizeof found, "info");
-        kvf_pool_drop(pool);
+        kvf_pool_drop(state);
     }
     pthread_mutex_unlock(&context->lock);
     return status;

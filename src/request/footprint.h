@@ -13,7 +13,7 @@ typedef struct kvf_footprint {
 } kvf_footprint;
 
 /* Both fill a zeroed footprint, which must be freed whatever they return. */
-kvf_status kvf_footprint_of_ids(kvf_footprint *footprint, const kvf_request *request, int side);
+kvf_status kvf_footprint_of_ids(kvf_footprint *footprint, const kvf_request *request, int which);
 kvf_status kvf_footprint_of_bytes(kvf_footprint *footprint, const kvf_request *request, int side);
 void kvf_footprint_free(kvf_footprint *footprint);
 

@@ -155,13 +155,13 @@ KVF_VECTORISED static joins count_joins(const int64_t *dst, const int64_t *src, 
     return found;
 }
 
-static joins count_uneven_joins(const kvf_request *request)
+static joins count_uneven_joins(const int64_t *dst, const int64_t *src, const kvf_request *request)
 {
     joins found = {0, 0, 0};
     for (uint32_t position = 0; position + 1 < request->count; position++) {
-        bool dst = is_followed(request->sides[KVF_DST].ids, position, request->lengths[position]);
-        bool src = is_followed(request->sides[KVF_SRC].ids, position, request->lengths[position]);
-        found = (joins){found.dst + dst, found.src + src, found.both + (dst && src)};
+        bool to = is_followed(dst, position, request->lengths[position]);
+        bool from = is_followed(src, position, request->lengths[position]);
+        found = (joins){found.dst + to, found.src + from, found.both + (to && from)};
     }
     return found;
 }
@@ -176,7 +176,7 @@ void kvf_request_find_runs(kvf_request *request)
     }
     bool spans = sides[KVF_DST].pool == NULL;
     joins found = request->lengths != NULL
-                      ? count_uneven_joins(request)
+                      ? count_uneven_joins(dst, src, request)
                       : count_joins(dst, src, request->count, spans ? request->pairs[0].bytes : 1);
     sides[KVF_DST].run_count = request->count - found.dst;
     sides[KVF_SRC].run_count = request->count - found.src;

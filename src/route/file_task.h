@@ -24,7 +24,7 @@ kvf_status kvf_file_walk(const kvf_hop *hop, int side,
                          kvf_op_sink sink, void *state);
 
 /* Blocks. The signature is that of a kvf_op_sink whose state is the worker. */
-kvf_status kvf_file_worker_transfer(void *worker, const kvf_io_op *op);
+kvf_status kvf_file_worker_transfer(void *state, const kvf_io_op *op);
 
 /* Does a task that failed again, one position at a time, so that only the bad ones fail. */
 void kvf_file_task_salvage(kvf_file_worker *worker, const kvf_hop *task);
