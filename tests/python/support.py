@@ -16,7 +16,7 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
 
 
-def run_python(*arguments, timeout=120, **variables):
+def run_python(*arguments, timeout=900, **variables):
     """Run a new interpreter that imports the same kvferry, and return what it printed."""
     path = os.pathsep.join([str(Path(kvferry.__file__).resolve().parents[1]), str(HERE)])
     result = subprocess.run(

@@ -22,7 +22,7 @@ def check_example(output, device):
 @pytest.mark.real_model
 @pytest.mark.parametrize("flags", [["--tokens", 1024], ["--tokens", 128, "--packed"]])
 def test_the_example_with_the_real_model(flags):
-    output = run_python(EXAMPLE, *flags, timeout=900).stdout
+    output = run_python(EXAMPLE, *flags).stdout
     check_example(output, "cuda" if torch.cuda.is_available() else "cpu")
 
 
