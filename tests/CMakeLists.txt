@@ -77,8 +77,8 @@ kvf_add_suite(driver_faults fake)
 kvf_add_suite(files fake gpu)
 kvf_add_suite(packed fake gpu SOURCES codec/samples.c)
 kvf_add_suite(cufile fake gpu)
-kvf_add_suite(exhaustion fake WRAP malloc calloc realloc aligned_alloc posix_memalign mmap64 munmap
-                                   pthread_create)
+set(allocators malloc calloc realloc aligned_alloc posix_memalign mmap64 munmap pthread_create)
+kvf_add_suite(exhaustion fake SOURCES support/shortage.c WRAP ${allocators})
 set(faulty_disk SOURCES support/disk.c WRAP preadv64 pwritev64 fdatasync fallocate64 open64 fcntl64
                 close io_uring_queue_init io_uring_submit_and_wait)
 kvf_add_suite(disk_faults fake gpu ${faulty_disk})
@@ -91,6 +91,8 @@ if(KVF_HAVE_STORE AND KVF_HAVE_REMOTE)
   kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
   kvf_add_suite(store_model none SOURCES store/support.c)
   kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
+  kvf_add_suite(soak fake gpu SOURCES soak/relay.c store/support.c support/shortage.c
+                WRAP ${allocators} preadv64 pwritev64)
 endif()
 
 # Runs the tests of a suite that match `filter` against fake_<fake>, one of the CANN runtimes.

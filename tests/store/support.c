@@ -6,10 +6,10 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -52,11 +52,19 @@ static const char *start_server(void)
     char *arguments[] = {program,  "--bind", "127.0.0.1", "--port",    strrchr(url, ':') + 1,
                          "--save", "",       "--logfile", "/dev/null", NULL};
     pid_t *process = scratch(sizeof *process);
-    require(posix_spawnp(process, program, NULL, NULL, arguments, environ) == 0,
-            "cannot start %s: run scripts/setup test-c, or set KVF_TEST_SERVER", program);
+    *process = fork();
+    if (*process == 0) {
+        /* A server that outlived a crashed test would keep its output open, and its runner waiting.
+         */
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        execvp(program, arguments);
+        _exit(EXIT_FAILURE);
+    }
+    require(*process > 0, "cannot fork");
     defer(stop_server, process);
     for (int64_t waited = 0; !listens(&address); waited += 10) {
-        require(waited * MILLISECOND < PATIENCE, "the server does not start");
+        require(waited * MILLISECOND < PATIENCE,
+                "%s does not start: run scripts/setup test-c, or set KVF_TEST_SERVER", program);
         sleep_ms(10);
     }
     return url;

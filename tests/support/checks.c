@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static char description[512];
-static uint64_t random_state;
+static _Thread_local uint64_t random_state;
 
 void describe_case(const char *format, ...)
 {
