@@ -387,6 +387,25 @@ TEST(any_one_driver_call_of_the_set_up_may_fail)
     }
 }
 
+/* The rig checks that every allocation, registration and module has been given back. */
+TEST(any_one_driver_call_of_the_tear_down_may_fail)
+{
+    model_pool *host = pool_describe(PAGEABLE, 10, 1, 8 * KIB);
+    for (int64_t nth = 1, delivered = true; delivered; nth++) {
+        describe_case("call %lld", (long long)nth);
+        assert_cuda(extra.cuCtxSetCurrent(rig.primary));
+        use_context(small_staging());
+        pool_created((kvf_pool_desc){.place = KVF_DEVICE, .items = 10}, 8 * KIB);
+        pool_open(host, KVF_POOL_PIN);
+        assert_cuda(extra.cuCtxSetCurrent(NULL));
+        int64_t injected = fake.get("injected");
+        fake.fail_call(NULL, nth, 1, UNKNOWN_ERROR);
+        assert_ok(destroy_context());
+        fake.fail_call(NULL, 1, 0, 0);
+        delivered = fake.get("injected") != injected;
+    }
+}
+
 TEST(a_lost_device_is_fatal_and_releases_every_waiter)
 {
     EACH_WAY(path)
@@ -439,6 +458,7 @@ int main(void)
         CASE(any_one_driver_call_on_the_null_stream_may_fail),
         CASE(the_calls_that_order_a_stream_may_keep_failing),
         CASE(any_one_driver_call_of_the_set_up_may_fail),
+        CASE(any_one_driver_call_of_the_tear_down_may_fail),
         CASE(a_lost_device_is_fatal_and_releases_every_waiter),
     };
     return run_suite("driver_faults", FAKE_DRIVER, tests, COUNT_OF(tests));

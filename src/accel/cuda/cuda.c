@@ -92,7 +92,7 @@ static int exchange_capture_mode(kvf_accel *accel, int mode)
         exchange_capture_mode(accel, previous_mode);                                               \
     } while (0)
 
-static kvf_status enter(kvf_accel *accel, int device, void **previous)
+static kvf_status try_to_enter(kvf_accel *accel, int device, void **previous)
 {
     void *context = device_of(accel, device)->context;
     void *current = NULL;
@@ -100,6 +100,18 @@ static kvf_status enter(kvf_accel *accel, int device, void **previous)
     /* The driver keeps the stack, so `previous` only says whether to pop. */
     *previous = current == context ? NULL : context;
     return current == context ? KVF_OK : CALL(cuCtxPushCurrent, context);
+}
+
+/* What frees memory cannot give up: a registration that outlives its pages would catch the next
+ * mapping at that address. */
+static kvf_status enter(kvf_accel *accel, int device, void **previous)
+{
+    enum { TRIES = 8 };
+    kvf_status status = try_to_enter(accel, device, previous);
+    for (int i = 1; i < TRIES && status != KVF_OK && status != KVF_ERROR_DEVICE_LOST; i++) {
+        status = try_to_enter(accel, device, previous);
+    }
+    return status;
 }
 
 static void leave(kvf_accel *accel, void *previous)
