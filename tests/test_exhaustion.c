@@ -175,12 +175,83 @@ TEST(creating_a_pool_may_be_refused_at_any_point)
     }
 }
 
+static kvf_status copy_all(kvf_pool dst, kvf_pool src, const kvf_copy_options *options)
+{
+    static const int64_t ids[ITEMS] = {4, 0, 1, 5, 3, 2};
+    kvf_ticket *ticket = NULL;
+    kvf_status status =
+        kvf_copy(rig.context, &(kvf_items){sizeof(kvf_items), dst, ids, .count = ITEMS},
+                 &(kvf_items){sizeof(kvf_items), src, ids, .count = ITEMS}, options, &ticket);
+    status = status == KVF_OK ? kvf_ticket_wait(ticket, PATIENCE) : status;
+    kvf_ticket_release(ticket);
+    return status;
+}
+
+static kvf_status through_packed_pool(const request *copy, const char *path)
+{
+    bool in_file = copy->options.route == KVF_ROUTE_FILE;
+    kvf_pool_desc desc = {sizeof desc,
+                          in_file ? KVF_FILE : KVF_HOST,
+                          .items = ITEMS,
+                          .planes = copy->src->planes,
+                          .plane_count = copy->src->plane_count,
+                          .paths = &path,
+                          .path_count = in_file,
+                          .packed = KVF_PACKING_BF16};
+    kvf_pool packed = 0;
+    kvf_status status = kvf_pool_create(rig.context, &desc, &packed);
+    status = status == KVF_OK ? copy_all(packed, copy->src->handle, &copy->options) : status;
+    return status == KVF_OK ? copy_all(copy->dst->handle, packed, &copy->options) : status;
+}
+
+static void fail_packing_at_each_point(kvf_route route, bool in_driver)
+{
+    request copy = whole_copy(pool_describe(ON_DEVICE, ITEMS, 2, ITEM_BYTES),
+                              pool_describe(ON_DEVICE, ITEMS, 2, ITEM_BYTES));
+    copy.options = (kvf_copy_options){sizeof copy.options, rig.stream, .route = route};
+    const char *path = new_path();
+    for (int64_t point = 1, reached = true; reached; point++) {
+        describe_case("route %s, %s %lld", kvf_route_name(route), in_driver ? "call" : "allocation",
+                      (long long)point);
+        use_context(small_staging());
+        pool_open(copy.dst, 0);
+        pool_open(copy.src, 0);
+        pool_refill(copy.dst);
+        int64_t injected = fake.get("injected");
+        fake.fail_call(NULL, point, in_driver, KVF_CU_INVALID_VALUE);
+        arm(point, !in_driver);
+        kvf_status status = through_packed_pool(&copy, path);
+        armed = false;
+        fake.fail_call(NULL, 1, 0, 0);
+        reached = in_driver ? fake.get("injected") != injected : requests >= point;
+        require(status == KVF_OK ||
+                    (reached && status != KVF_PENDING && status != KVF_ERROR_DAMAGED),
+                "it is %s: %s", kvf_status_name(status), kvf_last_error());
+        if (status == KVF_OK) {
+            reference_copy(&copy);
+            assert_pool(copy.dst);
+        }
+        unlink(path);
+    }
+}
+
+TEST(any_one_allocation_or_driver_call_of_a_packed_round_trip_may_fail)
+{
+    need_kernels();
+    defer_early(disarm, NULL);
+    for (kvf_route route = KVF_ROUTE_STAGED; route <= KVF_ROUTE_FILE; route++) {
+        fail_packing_at_each_point(route, false);
+        fail_packing_at_each_point(route, true);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(any_one_allocation_or_thread_may_be_refused),
         CASE(all_may_be_refused_from_any_point_on),
         CASE(creating_a_pool_may_be_refused_at_any_point),
+        CASE(any_one_allocation_or_driver_call_of_a_packed_round_trip_may_fail),
     };
     return run_suite("exhaustion", FAKE_DRIVER, tests, COUNT_OF(tests));
 }

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 TEST(a_full_context_waits_for_room)
@@ -131,6 +132,63 @@ TEST(id_lists_wait_for_room_and_may_be_larger_than_all_of_it)
     assert_copy(&copy);
 }
 
+typedef struct cost {
+    int64_t nanoseconds, bytes;
+} cost;
+
+static int64_t thread_nanoseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1000 * MILLISECOND + now.tv_nsec;
+}
+
+static int64_t bytes_held(void)
+{
+    return heap_bytes() +
+           (int64_t)(counter("host_staging_bytes") + counter("device_staging_bytes"));
+}
+
+/* What the first copy holds while it waits for its stream, and the least CPU time of a submit. */
+static cost cost_of(const way *path, uint64_t items)
+{
+    use_context(small_staging());
+    set_device_up();
+    request copy = copy_along(path, items, 4);
+    cost least = {INT64_MAX, 0};
+    for (int i = 0; i < 3; i++) {
+        kvf_ticket *ticket = NULL;
+        gate *closed = gate_close(rig.stream);
+        cost before = {.bytes = bytes_held(), .nanoseconds = thread_nanoseconds()};
+        assert_ok(submit(&copy, &ticket));
+        int64_t spent = thread_nanoseconds() - before.nanoseconds;
+        least.nanoseconds = spent < least.nanoseconds ? spent : least.nanoseconds;
+        least.bytes = i == 0 ? bytes_held() - before.bytes : least.bytes;
+        gate_open(closed);
+        assert_finishes(ticket);
+    }
+    return least;
+}
+
+/* Lists grow in powers of two, and long ones leave the cache. A square would cost 100 times. */
+TEST(ten_times_the_ids_cost_about_ten_times_the_time_and_memory)
+{
+    enum { ITEMS = 8192 };
+    static const way ways[] = {{ON_DEVICE, PINNED, KVF_ROUTE_KERNEL},
+                               {PINNED, ON_DEVICE, KVF_ROUTE_STAGED},
+                               {PINNED, PINNED, KVF_ROUTE_CPU},
+                               {ON_DEVICE, IN_FILE, KVF_ROUTE_FILE}};
+    need_fake();
+    need_kernels();
+    for (size_t i = 0; i < COUNT_OF(ways); i++) {
+        describe_case("route %s", kvf_route_name(ways[i].route));
+        cost usual = cost_of(&ways[i], ITEMS);
+        cost tenfold = cost_of(&ways[i], 10 * ITEMS);
+        assert_in_range(tenfold.bytes, usual.bytes, 20 * usual.bytes);
+        assert_in_range(tenfold.nanoseconds, 0, 50 * usual.nanoseconds);
+    }
+}
+
 static void limit_descriptors(void *most)
 {
     struct rlimit limit;
@@ -223,6 +281,7 @@ int main(void)
         CASE(a_copy_does_without_a_ring_where_stalled_streams_hold_them_all),
         CASE(a_copy_does_without_a_ring_where_the_device_is_full),
         CASE(id_lists_wait_for_room_and_may_be_larger_than_all_of_it),
+        CASE(ten_times_the_ids_cost_about_ten_times_the_time_and_memory),
         CASE(spans_wait_for_the_descriptors_of_earlier_copies),
         CASE(a_copy_may_name_1024_descriptors_and_no_more),
         CASE(a_stream_does_not_share_the_ring_of_a_stalled_one_while_another_is_idle),

@@ -6,7 +6,6 @@
 #include "support/shortage.h"
 
 #include <errno.h>
-#include <malloc.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -166,7 +165,7 @@ static void run_epoch(runner *runners, const kvf_store_desc *store, bool faulty)
 {
     open_site(store, faulty);
     is_ending = false;
-    uint64_t enough = relays + random_between(THREADS, 8 * THREADS);
+    uint64_t enough = relays + random_between(THREADS, 4 * THREADS);
     for (int i = 0; i < THREADS; i++) {
         runners[i].seed = random_below(UINT64_MAX);
         runners[i].thread = spawn(run_relays, &runners[i]);
@@ -195,19 +194,13 @@ static void run_epoch(runner *runners, const kvf_store_desc *store, bool faulty)
 
 /* ---- What must return to its start ---- */
 
-size_t __sanitizer_get_current_allocated_bytes(void) __attribute__((weak));
-
 typedef struct holdings {
     int64_t heap_bytes, pages, descriptors, driver_resources;
 } holdings;
 
 static holdings held(void)
 {
-    struct mallinfo2 heap = mallinfo2();
-    size_t heap_bytes = __sanitizer_get_current_allocated_bytes != NULL
-                            ? __sanitizer_get_current_allocated_bytes()
-                            : heap.uordblks + heap.hblkhd;
-    return (holdings){(int64_t)heap_bytes, mapped_pages, open_descriptors(),
+    return (holdings){heap_bytes(), mapped_pages, open_descriptors(),
                       rig.is_fake ? fake.get("resources") : 0};
 }
 

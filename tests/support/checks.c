@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <glob.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -139,6 +140,17 @@ uint64_t resident_bytes(void)
     require(file != NULL && fgets(line, sizeof line, file) != NULL, "cannot read statm");
     fclose(file);
     return strtoull(line + strcspn(line, " "), NULL, 10) * (uint64_t)getpagesize();
+}
+
+size_t __sanitizer_get_current_allocated_bytes(void) __attribute__((weak));
+
+int64_t heap_bytes(void)
+{
+    if (__sanitizer_get_current_allocated_bytes != NULL) {
+        return (int64_t)__sanitizer_get_current_allocated_bytes();
+    }
+    struct mallinfo2 heap = mallinfo2();
+    return (int64_t)(heap.uordblks + heap.hblkhd);
 }
 
 int open_descriptors(void)

@@ -151,6 +151,7 @@ void shuffle(int64_t *values, uint64_t count);
 
 void sleep_ms(int64_t milliseconds);
 uint64_t resident_bytes(void);
+int64_t heap_bytes(void); /* in use */
 int open_descriptors(void);
 int library_threads(void);
 pthread_t spawn(void *(*run)(void *), void *argument);
