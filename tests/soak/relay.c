@@ -29,6 +29,7 @@ struct relay {
 
     soak_site *site;
     kvf_context *context;
+    kvf_pool shelf; /* the latest that it knows of, which may be closed by now */
     void *stream;
     bool has_own_context, has_blocks, may_drop;
     uint32_t planes, station_count, ticket_count;
@@ -240,7 +241,7 @@ static void close_station(relay *run, station *at)
 
 static kvf_items items_at(const relay *run, const station *at)
 {
-    return (kvf_items){sizeof(kvf_items), at->pool != 0 ? at->pool : run->site->shelf, at->ids,
+    return (kvf_items){sizeof(kvf_items), at->pool != 0 ? at->pool : run->shelf, at->ids,
                        .count = run->count};
 }
 
@@ -271,7 +272,7 @@ static kvf_status copy_spans(const relay *run, uint32_t to, uint32_t plane,
     return status;
 }
 
-static kvf_status copy_items(const relay *run, uint32_t to, uint32_t plane, uint32_t planes,
+static kvf_status copy_items(relay *run, uint32_t to, uint32_t plane, uint32_t planes,
                              const kvf_copy_options *options, kvf_ticket **ticket)
 {
     for (;;) {
@@ -287,7 +288,8 @@ static kvf_status copy_items(const relay *run, uint32_t to, uint32_t plane, uint
         kvf_status status = kvf_copy(run->context, &sides[0], &sides[1], options, ticket);
         tally.device_id_copies += status == KVF_OK && device_ids;
         if (status == KVF_ERROR_INVALID && run->stations[to - 1].pool == 0 &&
-            sides[1].pool != run->site->shelf) {
+            run->shelf != run->site->shelf) {
+            run->shelf = run->site->shelf;
             tally.closed_shelves++;
         } else if (status != KVF_ERROR_UNAVAILABLE || !device_ids) {
             return status;
@@ -296,7 +298,7 @@ static kvf_status copy_items(const relay *run, uint32_t to, uint32_t plane, uint
 }
 
 /* What is forced may be declined; what the planner chooses may not. */
-static kvf_status copy_planes(const relay *run, uint32_t to, uint32_t plane, uint32_t planes,
+static kvf_status copy_planes(relay *run, uint32_t to, uint32_t plane, uint32_t planes,
                               bool by_spans, kvf_ticket **ticket)
 {
     for (int forced = 4;; forced--) {
@@ -416,6 +418,7 @@ void relay_start(relay *run, soak_site *site, uint64_t seed)
                              site->stream,    KVF_NULL_STREAM, NULL};
     run->site = site;
     run->context = site->context;
+    run->shelf = site->shelf;
     run->stream = RANDOM_OF(streams);
     run->has_own_context = one_in(8);
     run->has_blocks = !run->has_own_context && one_in(3);
