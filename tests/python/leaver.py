@@ -4,6 +4,7 @@ usage: leaver.py accelerator seed directory
 """
 
 import gc
+import logging
 import random
 import sys
 import threading
@@ -66,6 +67,7 @@ def main(accelerator, seed, directory):
         ctx = shared if chain % 2 else open_context()
         kept.append(queue_chain(ctx, seed, chain, directory))
 
+    logging.getLogger("kvferry").setLevel(logging.ERROR)  # a fallback is no failure
     shared, kept = open_context(), []
     kept.append(kept)  # only the collector, or the exit, can free what is in here
     threading.Thread(target=churn, args=(shared,), daemon=True).start()
