@@ -358,6 +358,20 @@ TEST(any_one_driver_call_on_the_null_stream_may_fail)
     fail_each_call_in_turn(KVF_NULL_STREAM, NULL);
 }
 
+TEST(a_refused_look_up_of_an_address_does_not_hide_a_seam_or_a_device)
+{
+    request copy = copy_along(&(way){ON_DEVICE, PINNED_IN_PIECES, KVF_ROUTE_DMA}, 10, 8 * KIB);
+    for (int64_t nth = 1, delivered = true; delivered; nth++) {
+        describe_case("look-up %lld", (long long)nth);
+        pool_refill(copy.src);
+        int64_t injected = fake.get("injected");
+        fake.fail_call("cuPointerGetAttributes", nth, 1, UNKNOWN_ERROR);
+        pool_open(copy.dst, 0);
+        assert_copy(&copy);
+        delivered = fake.get("injected") != injected;
+    }
+}
+
 TEST(the_calls_that_order_a_stream_may_keep_failing)
 {
     fail_each_call_in_turn(rig.stream, "cuStreamWaitValue32");
@@ -456,6 +470,7 @@ int main(void)
         CASE(one_failed_copy_does_not_take_the_engine_down),
         CASE(any_one_driver_call_of_a_copy_may_fail),
         CASE(any_one_driver_call_on_the_null_stream_may_fail),
+        CASE(a_refused_look_up_of_an_address_does_not_hide_a_seam_or_a_device),
         CASE(the_calls_that_order_a_stream_may_keep_failing),
         CASE(any_one_driver_call_of_the_set_up_may_fail),
         CASE(any_one_driver_call_of_the_tear_down_may_fail),

@@ -87,11 +87,8 @@ relay *relay_new(uint64_t index)
 
 static bool is_injected(const relay *run, kvf_status status)
 {
-    /* An address that the driver refuses to look up counts as one that it does not know. */
-    bool unknown = status == KVF_ERROR_INVALID && strstr(kvf_last_error(), "not allocated") != NULL;
-    return run->site->faulty &&
-           (unknown || status == KVF_ERROR_NO_MEMORY || status == KVF_ERROR_DRIVER ||
-            status == KVF_ERROR_IO || status == KVF_ERROR_UNAVAILABLE);
+    return run->site->faulty && (status == KVF_ERROR_NO_MEMORY || status == KVF_ERROR_DRIVER ||
+                                 status == KVF_ERROR_IO || status == KVF_ERROR_UNAVAILABLE);
 }
 
 /* A refusal moves no byte and leaves nothing behind, so the call can simply be made again. */

@@ -92,6 +92,9 @@ static int exchange_capture_mode(kvf_accel *accel, int mode)
         exchange_capture_mode(accel, previous_mode);                                               \
     } while (0)
 
+/* For calls that change nothing when they fail, and whose callers have no way to report that. */
+enum { TRIES = 8 };
+
 static kvf_status try_to_enter(kvf_accel *accel, int device, void **previous)
 {
     void *context = device_of(accel, device)->context;
@@ -106,7 +109,6 @@ static kvf_status try_to_enter(kvf_accel *accel, int device, void **previous)
  * mapping at that address. */
 static kvf_status enter(kvf_accel *accel, int device, void **previous)
 {
-    enum { TRIES = 8 };
     kvf_status status = try_to_enter(accel, device, previous);
     for (int i = 1; i < TRIES && status != KVF_OK && status != KVF_ERROR_DEVICE_LOST; i++) {
         status = try_to_enter(accel, device, previous);
@@ -254,9 +256,13 @@ static kvf_region locate(kvf_accel *accel, uint64_t address, bool with_alias)
                    KVF_CU_POINTER_DEVICE_POINTER};
     void *values[] = {&type, &device, &start, &bytes, &mapped};
     kvf_region pageable = {.kind = KVF_PAGEABLE, .device = -1};
-    if (driver_of(accel)->cuPointerGetAttributes(with_alias ? 5 : 4, names, values, address) !=
-            KVF_CU_SUCCESS ||
-        type == 0) {
+    /* Pageable memory is no error to this call, and a refusal must not pass for it lightly. */
+    bool answered = false;
+    for (int i = 0; i < TRIES && !answered; i++) {
+        answered = driver_of(accel)->cuPointerGetAttributes(with_alias ? 5 : 4, names, values,
+                                                            address) == KVF_CU_SUCCESS;
+    }
+    if (!answered || type == 0) {
         return pageable;
     }
     if (type != KVF_CU_MEMORY_HOST) {
