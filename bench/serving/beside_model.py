@@ -148,8 +148,9 @@ def make_traffic(favor: Favor, planes: list[torch.Tensor], packs: bool) -> Itera
             )
         tokens = pages * PAGE_TOKENS
         yield traffic("item-major, 128 KiB", by_token, context.host_pool(by_token, tokens))
-        yield traffic("layer-first, 32 KiB", by_page, context.pool(layer_first, pin=True))
-        yield traffic("layer-first, 2 KiB", by_token, context.pool(layer_first, paged=True))
+        with context.pool(layer_first, pin=True) as pinned:
+            yield traffic("layer-first, 32 KiB", by_page, pinned)
+            yield traffic("layer-first, 2 KiB", by_token, context.pool(layer_first, paged=True))
 
 
 def beside_gemms(
