@@ -21,8 +21,15 @@ typedef struct soak_site {
 #define SOAK_EVENTS(X)                                                                             \
     X(exact_items)                                                                                 \
     X(lost_items)                                                                                  \
-    X(refusals) X(dropped_tickets) X(early_closes) X(own_contexts) X(closed_shelves) X(store_hits) \
-        X(packed_pools) X(span_copies) X(device_id_copies)
+    X(refusals)                                                                                    \
+    X(dropped_tickets)                                                                             \
+    X(early_closes)                                                                                \
+    X(own_contexts)                                                                                \
+    X(closed_shelves)                                                                              \
+    X(store_hits)                                                                                  \
+    X(packed_pools)                                                                                \
+    X(span_copies)                                                                                 \
+    X(device_id_copies)
 
 typedef struct soak_tally {
 #define SOAK_MEMBER(name) _Atomic uint64_t name;
