@@ -105,6 +105,7 @@ static void enter_host_baselines(const disk *d, const disk_case *c, const reques
     if (!c->warm && d->path.direct_alignment != 0) {
         race_enter(all, into, &fio_libaio, r);
         race_enter(all, into, &fio_uring, r);
+        race_enter(all, into, &fio_fixed, r);
     }
 }
 

@@ -112,7 +112,8 @@ static bool run_fio(bench *b, const request *r, const method *m, result *timed)
         "--filename", name, "--allow_file_create=0", "--fallocate=none", "--overwrite=1",
         "--ioengine", m->engine, "--direct=1", "--iodepth=64", "--randrepeat=0",
         "--bs", sizes[0], "--size", sizes[1], "--io_size", sizes[2],
-        writes ? "--rw=randwrite" : "--rw=randread", writes ? "--end_fsync=1" : "--readonly", NULL};
+        writes ? "--rw=randwrite" : "--rw=randread", writes ? "--end_fsync=1" : "--readonly",
+        m == &fio_fixed ? "--fixedbufs" : NULL, NULL};
     /* clang-format on */
     char printed[16384];
     int status = 0;
@@ -132,4 +133,5 @@ static bool run_fio(bench *b, const request *r, const method *m, result *timed)
 const method pread_loop = {"loop", BASELINE, run_pread_loop, .may_be_slow = true};
 const method cufile_calls = {"cufile", BASELINE, run_cufile, .io = KVF_IO_CUFILE};
 const method fio_libaio = {"fio-aio", BASELINE, run_fio, .unverified = true, .engine = "libaio"};
+const method fio_fixed = {"fio-fixed", BASELINE, run_fio, .unverified = true, .engine = "io_uring"};
 const method fio_uring = {"fio-uring", BASELINE, run_fio, .unverified = true, .engine = "io_uring"};

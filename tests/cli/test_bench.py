@@ -155,7 +155,7 @@ def test_fio_gets_the_same_work_and_its_best_engine_counts(kvferry, tmp_path):
     fio = tmp_path / "fio"
     fio.write_text(
         f'#!/bin/sh\necho "$*" >> "{tmp_path}/calls"\n'
-        'case "$*" in *libaio*) rate=1000;; *) rate=2000;; esac\n'
+        'case "$*" in *fixedbufs*) rate=2000;; *) rate=1000;; esac\n'
         f'echo "3;fio-3;job;0;0;0;$rate;{"0;" * 40}${{rate}}0;0"\n'
     )
     fio.chmod(0o755)
@@ -164,7 +164,7 @@ def test_fio_gets_the_same_work_and_its_best_engine_counts(kvferry, tmp_path):
     assert read["of_fio"] == pytest.approx(read["gbps"] / 0.002048, rel=1e-3)
     assert write["of_fio"] == pytest.approx(write["gbps"] / 0.02048, rel=1e-3)
     calls = (tmp_path / "calls").read_text().splitlines()
-    assert len(calls) == 4
+    assert len(calls) == 6
     for call in calls:
         assert f"--bs 32768 --size {read['file_bytes']} --io_size {read['bytes']}" in call
         assert ("--end_fsync=1" in call) == ("randwrite" in call)
