@@ -1,6 +1,7 @@
 """The few calls of the CUDA driver, real or fake, that tests need to hold up a stream."""
 
 import ctypes
+import gc
 import threading
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
@@ -72,6 +73,8 @@ class Driver:
         return self.streams[-1].value
 
     def gate(self, stream):
+        # Unpinning an earlier test's garbage would wait for the gate, which this thread opens.
+        gc.collect()
         self.gates.append(Gate(self, stream))
         return self.gates[-1]
 
