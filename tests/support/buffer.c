@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { PATH_BYTES = 512 };
@@ -93,7 +94,9 @@ char *new_path(void)
 {
     static unsigned made;
     char *path = scratch(PATH_BYTES);
-    snprintf(path, PATH_BYTES, "%s/kvferry-test-%d-%u", rig.directory, (int)getpid(), made++);
+    /* A run that was killed leaves its files, and its process id comes round again. */
+    snprintf(path, PATH_BYTES, "%s/kvferry-test-%d-%lld-%u", rig.directory, (int)getpid(),
+             (long long)time(NULL), made++);
     defer(remove_path, path);
     return path;
 }
