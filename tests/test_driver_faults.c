@@ -411,7 +411,9 @@ TEST(any_one_driver_call_of_the_tear_down_may_fail)
         use_context(small_staging());
         pool_created((kvf_pool_desc){.place = KVF_DEVICE, .items = 10}, 8 * KIB);
         pool_open(host, KVF_POOL_PIN);
-        assert_cuda(extra.cuCtxSetCurrent(NULL));
+        if (!rig.is_ascend) { /* CANN cannot take a thread's context away */
+            assert_cuda(extra.cuCtxSetCurrent(NULL));
+        }
         int64_t injected = fake.get("injected");
         fake.fail_call(NULL, nth, 1, UNKNOWN_ERROR);
         assert_ok(destroy_context());
