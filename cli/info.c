@@ -50,13 +50,14 @@ static void show_library(json *out, const kvf_context_info *library)
     show_offers(out, "features", features, LENGTH(features));
 }
 
-static void show_path(json *out, const char *path, const kvf_path_info *info)
+static void show_path(json *out, const char *path, uint32_t flags, const kvf_path_info *info)
 {
     const offer supports[] = {
         {"direct_io", info->direct_alignment ? NULL : "O_DIRECT fails, or the files are memory"},
         {"preallocate", info->preallocates ? NULL : "fallocate fails, so files are left sparse"},
         {"cufile", info->no_cufile[0] ? info->no_cufile : NULL},
     };
+    const size_t probed = LENGTH(supports) - ((flags & KVF_PATH_CUFILE) == 0);
     if (out == NULL) {
         printf("\n%s: %s, %s free, I/O by %s", path, info->file_system,
                format_size(info->free_bytes).text, kvf_io_name(info->io));
@@ -64,7 +65,7 @@ static void show_path(json *out, const char *path, const kvf_path_info *info)
             printf(", direct in multiples of %s", format_size(info->direct_alignment).text);
         }
         putchar('\n');
-        show_offers(out, "supports", supports, LENGTH(supports));
+        show_offers(out, "supports", supports, probed);
         return;
     }
     json_open(out, "path", '{');
@@ -73,14 +74,14 @@ static void show_path(json *out, const char *path, const kvf_path_info *info)
     json_number(out, "free_bytes", (double)info->free_bytes);
     json_number(out, "direct_alignment", info->direct_alignment);
     json_text(out, "io", kvf_io_name(info->io));
-    show_offers(out, "supports", supports, LENGTH(supports));
+    show_offers(out, "supports", supports, probed);
     json_close(out, '}');
 }
 
-static bool show(kvf_context *context, const char *path, json *out)
+static bool show(kvf_context *context, const char *path, uint32_t flags, json *out)
 {
     kvf_path_info path_info = {.size = sizeof path_info};
-    if (path != NULL && kvf_path_query(context, path, &path_info) != KVF_OK) {
+    if (path != NULL && kvf_path_query(context, path, flags, &path_info) != KVF_OK) {
         complain("%s", kvf_last_error());
         return false;
     }
@@ -96,7 +97,7 @@ static bool show(kvf_context *context, const char *path, json *out)
     }
     show_library(out, &m.library);
     if (path != NULL) {
-        show_path(out, path, &path_info);
+        show_path(out, path, flags, &path_info);
     }
     if (out != NULL) {
         puts("}");
@@ -108,14 +109,20 @@ static bool show(kvf_context *context, const char *path, json *out)
 int info_command(int argc, char **argv)
 {
     const char *path = NULL;
+    bool cufile = false;
     bool as_json = false;
     const flag flags[] = {
         {"PATH", "also probe the file system of this directory or file", .text = &path},
+        {"--cufile", "also start cuFile, and ask whether it accepts PATH", .on = &cufile},
         {"--json", "print JSON", .on = &as_json},
     };
     const flags_outcome outcome = flags_read(flags, LENGTH(flags), argc, argv);
     if (outcome != FLAGS_READ) {
         return outcome == FLAGS_BAD ? EXIT_USAGE : EXIT_SUCCESS;
+    }
+    if (cufile && path == NULL) {
+        complain("--cufile needs a PATH");
+        return EXIT_USAGE;
     }
     kvf_context *context = NULL;
     if (kvf_context_create(NULL, &context) != KVF_OK) {
@@ -123,7 +130,7 @@ int info_command(int argc, char **argv)
         return EXIT_FAILURE;
     }
     json out = {0};
-    const bool shown = show(context, path, as_json ? &out : NULL);
-    kvf_context_destroy(context);
+    const bool shown = show(context, path, cufile ? KVF_PATH_CUFILE : 0, as_json ? &out : NULL);
+    kvf_context_close(context);
     return shown ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -28,7 +28,7 @@ static void show(const kvf_store_report *report, bool as_json)
     };
     if (!as_json) {
         printf("%-17s%s\n", "namespace", report->name_space);
-        printf("%-17s%s\n", "packing", kvf_packing_name(report->packed));
+        printf("%-17s%s\n", "packed", kvf_packing_name(report->packed));
         for (size_t i = 0; i < LENGTH(fields); i++) {
             printf("%-17s%" PRIu64 "\n", fields[i].name, fields[i].value);
         }
@@ -37,7 +37,7 @@ static void show(const kvf_store_report *report, bool as_json)
     json out = {0};
     json_open(&out, NULL, '{');
     json_text(&out, "namespace", report->name_space);
-    json_text(&out, "packing", kvf_packing_name(report->packed));
+    json_text(&out, "packed", kvf_packing_name(report->packed));
     for (size_t i = 0; i < LENGTH(fields); i++) {
         json_number(&out, fields[i].name, (double)fields[i].value);
     }

@@ -80,7 +80,7 @@ int main(int argc, char **argv)
          engine, before);
     copy(context, "to the file", disk, slots, tier, slots);
     copy(context, "back", engine, after, disk, slots);
-    check(kvf_context_destroy(context));
+    check(kvf_context_close(context));
 
     for (int p = 0; p < PLANES; p++) {
         for (int i = 0; i < MOVED; i++) {

@@ -103,7 +103,7 @@ static CUresult copy(kvf_place to, kvf_place from, const Tasks<Dst, Src> &tasks,
                      CUstream stream) noexcept
 try {
     /* A copy that failed after its call returned is reported here, once. */
-    if (CUresult earlier = result_of(kvf_context_wait(context(), 0))) {
+    if (CUresult earlier = result_of(kvf_context_synchronize(context(), 0))) {
         return earlier;
     }
     Side dst;
@@ -227,7 +227,7 @@ int main(int argc, char **argv)
         expect(!copyDeviceToDevice({{device + PAGE, device}}, PAGE, nullptr), "device to device");
         expect(!copyDeviceToHost({{host(3), device + PAGE}}, PAGE, nullptr), "device to host");
     }
-    expect(kvf_context_wait(context(), KVF_FOREVER) == KVF_OK, "waiting");
+    expect(kvf_context_synchronize(context(), KVF_FOREVER) == KVF_OK, "waiting");
     expect(pages[device != 0 ? 3 : 2] == pages[0], "the page came back");
 
     expect(copyHostToHost({{host(1), host(0)}}, -1, nullptr) == CUDA_ERROR_INVALID_VALUE,
@@ -242,5 +242,5 @@ int main(int argc, char **argv)
 
     std::printf("%d calls moved the page, and two failures were reported\n", device != 0 ? 7 : 4);
     close(fd);
-    return kvf_context_destroy(context()) == KVF_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+    return kvf_context_close(context()) == KVF_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

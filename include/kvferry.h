@@ -77,6 +77,8 @@ const char *kvf_packing_name(kvf_packing packing);
 
 /* The cause of this thread's latest failed call. Valid until the thread's next call. */
 const char *kvf_last_error(void);
+/* The errno behind it after KVF_ERROR_IO; 0 for the end of a file, and for other causes. */
+int kvf_last_os_error(void);
 
 /* ---- Context: drivers, worker threads and bounded staging memory ---- */
 
@@ -132,15 +134,15 @@ typedef struct kvf_context_desc {
 kvf_status kvf_context_create(const kvf_context_desc *desc, kvf_context **context);
 
 /* Waits for every copy, closes every pool and frees the context, whatever it returns. Returns the
- * error that kvf_context_wait would. Tickets stay valid, and other threads may be waiting on them;
- * no other call on the context may be running. NULL is accepted. */
-kvf_status kvf_context_destroy(kvf_context *context);
+ * error that kvf_context_synchronize would. Tickets stay valid, and other threads may be waiting on
+ * them; no other call on the context may be running. NULL is accepted. */
+kvf_status kvf_context_close(kvf_context *context);
 
 #define KVF_FOREVER (-1)
 
 /* Waits for the copies submitted so far; a timeout of 0 polls. Returns, once, the first error of a
  * copy whose ticket nobody asked for or read, also when other copies are still pending. */
-kvf_status kvf_context_wait(kvf_context *context, int64_t timeout_ns);
+kvf_status kvf_context_synchronize(kvf_context *context, int64_t timeout_ns);
 
 typedef struct kvf_context_info {
     size_t size;
@@ -161,10 +163,10 @@ kvf_status kvf_context_query(kvf_context *context, kvf_context_info *info);
 typedef struct kvf_device_info {
     size_t size;
     char name[128];
-    uint64_t memory_bytes;
     int32_t multiprocessors;
     int32_t architecture; /* 90 for sm_90 */
     int32_t numa_node;    /* -1: unknown */
+    uint64_t memory_bytes;
 } kvf_device_info;
 
 kvf_status kvf_device_query(kvf_context *context, int32_t device, kvf_device_info *info);
@@ -179,6 +181,7 @@ typedef struct kvf_address_info {
     kvf_place place; /* KVF_HOST for whatever the driver does not know */
     int32_t device;  /* -1 on the host */
     int32_t pinned;
+    int32_t reserved; /* 0 */
 } kvf_address_info;
 
 /* Where an address lives, for callers that are handed bare pointers. */
@@ -187,15 +190,20 @@ kvf_status kvf_address_query(kvf_context *context, uint64_t address, kvf_address
 typedef struct kvf_path_info {
     size_t size;
     char file_system[32];
-    uint64_t free_bytes;
     uint32_t direct_alignment; /* 0: no O_DIRECT, or the file system is memory */
     int32_t preallocates;      /* fallocate works */
     kvf_io io;                 /* what KVF_IO_AUTO picks for aligned items */
-    char no_cufile[160];       /* why cuFile refuses, or "" when it accepts the file */
+    uint64_t free_bytes;
+    char no_cufile[160]; /* "" if cuFile accepts the file; else why not, or "not probed" */
 } kvf_path_info;
 
+enum {
+    KVF_PATH_CUFILE = 1u << 0 /* also ask cuFile, which starts it and the current device */
+};
+
 /* Probes a directory, or the directory of a file, with real I/O on a temporary file. */
-kvf_status kvf_path_query(kvf_context *context, const char *path, kvf_path_info *info);
+kvf_status kvf_path_query(kvf_context *context, const char *path, uint32_t flags,
+                          kvf_path_info *info);
 
 /* ---- Pools: a place and its planes ---- */
 
@@ -338,9 +346,9 @@ typedef struct kvf_copy_options {
 kvf_status kvf_copy(kvf_context *context, const kvf_items *dst, const kvf_items *src,
                     const kvf_copy_options *options, kvf_ticket **ticket);
 
-/* The same for `count` raw spans of bytes[i] bytes each. */
+/* The same for `count` raw spans of sizes[i] bytes each. */
 kvf_status kvf_copy_spans(kvf_context *context, const kvf_spans *dst, const kvf_spans *src,
-                          const uint64_t *bytes, uint64_t count, const kvf_copy_options *options,
+                          const uint64_t *sizes, uint64_t count, const kvf_copy_options *options,
                           kvf_ticket **ticket);
 
 /* Returns KVF_PENDING, or the copy's result once nothing of it can still write; a timeout of 0

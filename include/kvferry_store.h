@@ -126,6 +126,8 @@ kvf_status kvf_store_metrics(kvf_store *store, char **text);
 
 typedef struct kvf_store_report {
     size_t size;
+    /* With %XX for each byte that is not printable ASCII, and for % " \ */
+    char name_space[3 * KVF_STORE_MAX_NAMESPACE_BYTES + 1];
     uint32_t format;
     uint32_t plane_count;
     kvf_packing packed;
@@ -134,8 +136,6 @@ typedef struct kvf_store_report {
     uint64_t damaged_records;
     uint64_t damaged_blocks;  /* past the end of their file or, if verified, wrong */
     uint64_t allocated_bytes; /* of the file system */
-    /* With %XX for each byte that is not printable ASCII, and for % " \ */
-    char name_space[3 * KVF_STORE_MAX_NAMESPACE_BYTES + 1];
 } kvf_store_report;
 
 enum {

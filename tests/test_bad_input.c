@@ -1,11 +1,14 @@
 /* A bad request is refused with its cause, and changes no byte. */
 #include "support/model.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "core/descriptor.h"
 
 static const int64_t first_ids[] = {0, 1, 2};
 
@@ -56,6 +59,23 @@ TEST(a_descriptor_of_a_later_version_works_if_its_new_fields_are_zero)
     assert_ok(kvf_context_create(&desc.known, &rig.context));
 }
 
+TEST(a_descriptor_of_an_earlier_version_works)
+{
+    struct {
+        kvf_spans first;
+        uint64_t added;
+    } ours = {.added = 7}, theirs = {{sizeof theirs.first, KVF_FILE, NULL, NULL}, 9};
+    assert_ok(kvf_read_sized(&ours, sizeof ours, KVF_FIRST_SIZE(ours.first), &theirs, "src"));
+    assert_int_equal(ours.first.place, KVF_FILE);
+    assert_int_equal(ours.added, 0);
+
+    ours.first.place = KVF_DEVICE;
+    assert_ok(kvf_write_sized(&theirs, &ours, sizeof ours, KVF_FIRST_SIZE(ours.first), "info"));
+    assert_int_equal(theirs.first.place, KVF_DEVICE);
+    assert_int_equal(theirs.first.size, sizeof theirs.first);
+    assert_int_equal(theirs.added, 9);
+}
+
 TEST(null_arguments)
 {
     request copy = good_copy();
@@ -63,12 +83,12 @@ TEST(null_arguments)
     kvf_pool pool = 0;
     const kvf_status answers[] = {
         kvf_context_create(NULL, NULL),
-        kvf_context_wait(NULL, 0),
+        kvf_context_synchronize(NULL, 0),
         kvf_context_query(rig.context, NULL),
         kvf_context_counters(rig.context, NULL, 1),
         kvf_address_query(rig.context, 1, NULL),
-        kvf_path_query(rig.context, NULL, &(kvf_path_info){.size = sizeof(kvf_path_info)}),
-        kvf_path_query(rig.context, rig.directory, NULL),
+        kvf_path_query(rig.context, NULL, 0, &(kvf_path_info){.size = sizeof(kvf_path_info)}),
+        kvf_path_query(rig.context, rig.directory, 0, NULL),
         kvf_pool_wrap(rig.context, NULL, &pool),
         kvf_pool_create(NULL, NULL, &pool),
         kvf_pool_query(rig.context, copy.dst->handle, NULL),
@@ -86,7 +106,7 @@ TEST(null_arguments)
         assert_status(answers[i], KVF_ERROR_INVALID);
     }
     kvf_ticket_release(NULL);
-    assert_ok(kvf_context_destroy(NULL));
+    assert_ok(kvf_context_close(NULL));
 }
 
 TEST(a_bad_pool_descriptor)
@@ -234,7 +254,7 @@ TEST(each_side_has_a_plane_range_of_its_own)
     kvf_items dst = {sizeof dst, copy.dst->handle, first_ids, 3, KVF_INT64, KVF_HOST, 0, 0};
     kvf_items src = {sizeof src, copy.src->handle, first_ids, 3, KVF_INT64, KVF_HOST, 2, 2};
     assert_ok(kvf_copy(rig.context, &dst, &src, NULL, NULL));
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     memcpy(copy.dst->buffers[0]->model + copy.dst->planes[0].base,
            copy.src->buffers[0]->model + copy.src->planes[2].base, 600);
     assert_pool(copy.dst);
@@ -318,7 +338,7 @@ TEST(bad_spans)
     INVALID(src.starts = NULL, "src.starts");
     INVALID(src.place = KVF_FILE, "src.fds");
     INVALID(to[1] = 0, "null");
-    INVALID(bytes[1] = (uint64_t)-100, "bytes[1]");
+    INVALID(bytes[1] = (uint64_t)-100, "sizes[1]");
     INVALID(from[1] = UINT64_MAX - 50, "[1]");
     INVALID(to[1] = at + 99, "overlap");
     INVALID(from[0] = at + 199, "overlap");
@@ -328,7 +348,7 @@ TEST(bad_spans)
     REFUSES(dst.place = KVF_DEVICE, KVF_ERROR_UNAVAILABLE, "no accelerator");
 #undef CALL
 #define CALL kvf_copy_spans(rig.context, &dst, &src, count > 2 ? bytes : NULL, count, NULL, NULL)
-    INVALID(uint64_t count = 2, "bytes is NULL");
+    INVALID(uint64_t count = 2, "sizes is NULL");
     INVALID(uint64_t count = KVF_MAX_COUNT + 1, "67108864");
 #undef GOOD
 #undef CALL
@@ -359,7 +379,10 @@ TEST(a_missing_directory_is_named_and_leaves_no_file)
     assert_error(open_files(paths, 2, 8, 0), KVF_ERROR_IO, missing);
     assert_int_equal(access(paths[0], F_OK), -1);
     kvf_path_info info = {.size = sizeof info};
-    assert_error(kvf_path_query(rig.context, missing, &info), KVF_ERROR_IO, "No such file");
+    assert_error(kvf_path_query(rig.context, missing, 0, &info), KVF_ERROR_IO, "No such file");
+    assert_int_equal(kvf_last_os_error(), ENOENT);
+    assert_error(kvf_path_query(rig.context, rig.directory, 2, &info), KVF_ERROR_INVALID, "flags");
+    assert_int_equal(kvf_last_os_error(), 0);
 }
 
 TEST(a_path_that_cannot_hold_the_pool)
@@ -410,6 +433,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(a_bad_context_descriptor),
         CASE(a_descriptor_of_a_later_version_works_if_its_new_fields_are_zero),
+        CASE(a_descriptor_of_an_earlier_version_works),
         CASE(null_arguments),
         CASE(a_bad_pool_descriptor),
         CASE(a_bad_copy_descriptor),

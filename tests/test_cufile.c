@@ -14,7 +14,7 @@ enum { NOT_ON_THIS_FILE_SYSTEM = 5030, BAD_VALUE = 5022, NO_DRIVER_MODULE = 5001
 static bool cufile_accepts(void)
 {
     kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, rig.directory, &info));
+    assert_ok(kvf_path_query(rig.context, rig.directory, KVF_PATH_CUFILE, &info));
     const char *expected = getenv("KVF_TEST_EXPECT_CUFILE");
     require(info.no_cufile[0] == '\0' || expected == NULL || strcmp(expected, "1") != 0,
             "cuFile refuses: %s", info.no_cufile);
@@ -118,8 +118,10 @@ TEST(gds_on_overlayfs_falls_back_and_says_why)
         assert_false(assert_exact(&copy));
     }
     kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, rig.directory, &info));
+    assert_ok(kvf_path_query(rig.context, rig.directory, KVF_PATH_CUFILE, &info));
     assert_non_null(strstr(info.no_cufile, "5030"));
+    assert_ok(kvf_path_query(rig.context, rig.directory, 0, &info));
+    assert_string_equal(info.no_cufile, "not probed");
 }
 
 TEST(a_cufile_that_does_not_start_falls_back)

@@ -237,7 +237,7 @@ IO_TEST(a_wait_times_out_on_a_stalled_transfer_and_the_stream_stands_still)
             kvf_ticket *ticket = start(&copy);
             await(disk_seen().stalled > 0);
             assert_status(kvf_ticket_wait(ticket, 3 * MILLISECOND), KVF_PENDING);
-            assert_status(kvf_context_wait(rig.context, 0), KVF_PENDING);
+            assert_status(kvf_context_synchronize(rig.context, 0), KVF_PENDING);
             assert_int_equal(cuda.cuStreamQuery(rig.stream), KVF_CU_NOT_READY);
             kvf_ticket_release(ticket);
             disk_heal();
@@ -358,7 +358,7 @@ IO_TEST(reads_are_not_starved_by_a_backlog_of_writes)
     assert_copy(&load);
     assert_int_equal(counter("in_flight"), STREAMS);
     disk_heal();
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_buffer(file);
 }
 
@@ -438,7 +438,7 @@ IO_TEST(a_descriptor_may_be_closed_and_its_number_reused_after_the_submit)
 static kvf_path_info path_info(void)
 {
     kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, rig.directory, &info));
+    assert_ok(kvf_path_query(rig.context, rig.directory, 0, &info));
     return info;
 }
 
@@ -504,7 +504,8 @@ TEST(probing_a_path_under_a_file_size_limit_does_not_end_the_process)
     defer_early(limit_file_size, NULL);
     limit_file_size((void *)6000);
     kvf_path_info info = {.size = sizeof info};
-    assert_error(kvf_path_query(rig.context, rig.directory, &info), KVF_ERROR_IO, strerror(EFBIG));
+    assert_error(kvf_path_query(rig.context, rig.directory, 0, &info), KVF_ERROR_IO,
+                 strerror(EFBIG));
 }
 
 TEST(threads_do_the_work_where_io_uring_is_forbidden)

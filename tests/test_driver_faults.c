@@ -220,7 +220,7 @@ TEST(no_worker_wastes_memory_on_gpu_0)
         void *left_alone = NULL;
         pthread_join(spawn(submit_there, &copy), &left_alone);
         assert_true(left_alone);
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         reference_copy(&copy);
         assert_pool(device);
 

@@ -70,7 +70,7 @@ IO_TEST(copies_that_share_a_sector_keep_each_others_bytes)
         for (int s = 0; s < STREAMS; s++) {
             kvf_ticket_release(start(&copies[s]));
         }
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         assert_pool(files[0]);
     }
 }
@@ -85,7 +85,7 @@ static kvf_status copy_span(const buffer *dst, uint64_t to, int fd, const buffer
         kvf_copy_spans(rig.context, &(kvf_spans){sizeof(kvf_spans), place_of(dst->kind), &to, &fd},
                        &(kvf_spans){sizeof(kvf_spans), place_of(src->kind), &from, &fd}, &bytes, 1,
                        &options, NULL);
-    return status == KVF_OK ? kvf_context_wait(rig.context, PATIENCE) : status;
+    return status == KVF_OK ? kvf_context_synchronize(rig.context, PATIENCE) : status;
 }
 
 static int open_direct(const buffer *file, int access)
@@ -208,13 +208,13 @@ IO_TEST(disk_copies_survive_a_thread_that_frees_launches_and_synchronises)
         status |= submit(&store, NULL);
         status |= submit(&load, NULL);
         status |= submit(&back, NULL);
-        status |= copies % 2 == 0 ? KVF_OK : kvf_context_wait(rig.context, PATIENCE);
+        status |= copies % 2 == 0 ? KVF_OK : kvf_context_synchronize(rig.context, PATIENCE);
     }
     other->stop = true;
     pthread_join(thread, NULL);
     assert_ok(status);
     assert_cuda(other->error);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     while (copies-- > 0) {
         reference_copy(&store);
         reference_copy(&load);
@@ -254,7 +254,7 @@ TEST(a_new_file_is_preallocated_and_a_new_context_finds_its_contents)
     file->buffers[0]->fd = open_for_test(file->buffers[0]->path, O_RDONLY);
 
     kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, file->buffers[0]->path, &info));
+    assert_ok(kvf_path_query(rig.context, file->buffers[0]->path, 0, &info));
     assert_true(info.file_system[0] != '\0' && info.free_bytes > 0);
     for (int i = 0; i < 2; i++) {
         struct stat status;
@@ -276,10 +276,10 @@ TEST(probing_a_directory_leaves_nothing_in_it)
     char *directory = new_path();
     assert_int_equal(mkdir(directory, 0700), 0);
     kvf_path_info info = {.size = sizeof info};
-    assert_ok(kvf_path_query(rig.context, directory, &info));
+    assert_ok(kvf_path_query(rig.context, directory, 0, &info));
     assert_int_equal(rmdir(directory), 0);
-    printf("note: %s, direct alignment %u, %s, cuFile: %s\n", info.file_system,
-           info.direct_alignment, kvf_io_name(info.io), info.no_cufile);
+    printf("note: %s, direct alignment %u, %s\n", info.file_system, info.direct_alignment,
+           kvf_io_name(info.io));
     assert_int_equal(pool_info(pool_new(IN_FILE, 4, 1, 64 * KIB)).direct,
                      info.direct_alignment != 0);
 }

@@ -67,7 +67,7 @@ TEST(copies_with_no_stream_keep_submit_order_where_they_share_a_pool)
             copy.dst_ids.values = random_ids(ITEMS, ITEMS);
             kvf_ticket_release(start(&copy));
         }
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         for (int i = 0; i < POOLS; i++) {
             assert_pool(pools[i]);
             pool_refill(pools[i]);
@@ -148,10 +148,10 @@ static int count_answers_in_child(const request *copy, kvf_ticket *ticket)
     const kvf_status answers[] = {submit(copy, NULL),
                                   kvf_copy_spans(rig.context, NULL, NULL, NULL, 0, NULL, NULL),
                                   kvf_ticket_wait(ticket, KVF_FOREVER),
-                                  kvf_context_wait(rig.context, KVF_FOREVER),
+                                  kvf_context_synchronize(rig.context, KVF_FOREVER),
                                   kvf_pool_query(rig.context, copy->dst->handle, &info),
                                   kvf_pool_close(rig.context, copy->dst->handle),
-                                  kvf_context_destroy(rig.context)};
+                                  kvf_context_close(rig.context)};
     kvf_ticket_release(ticket);
     int forked = 0;
     for (size_t i = 0; i < COUNT_OF(answers); i++) {
@@ -233,22 +233,22 @@ TEST(an_error_that_nobody_read_sticks_to_the_context_once)
     request copy = whole_copy(pool_new(PAGEABLE, 4, 1, KIB), pool_new(IN_FILE, 4, 1, KIB));
     assert_int_equal(ftruncate(copy.src->buffers[0]->fd, 3 * KIB), 0);
     assert_ok(submit(&copy, NULL));
-    assert_error(kvf_context_wait(rig.context, PATIENCE), KVF_ERROR_IO, "end of");
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_error(kvf_context_synchronize(rig.context, PATIENCE), KVF_ERROR_IO, "end of");
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
 
     kvf_ticket_release(start(&copy));
-    assert_status(kvf_context_wait(rig.context, PATIENCE), KVF_ERROR_IO);
+    assert_status(kvf_context_synchronize(rig.context, PATIENCE), KVF_ERROR_IO);
 
     kvf_ticket *queried = start(&copy);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_int_equal(ticket_info(queried).status, KVF_ERROR_IO);
     kvf_ticket_release(queried);
-    assert_status(kvf_context_wait(rig.context, 0), KVF_ERROR_IO);
+    assert_status(kvf_context_synchronize(rig.context, 0), KVF_ERROR_IO);
 
     kvf_ticket *read = start(&copy);
     assert_status(kvf_ticket_wait(read, PATIENCE), KVF_ERROR_IO);
     kvf_ticket_release(read);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_int_equal(counter("failed_copies"), 4);
     assert_int_equal(counter("failed_items"), 4);
 

@@ -24,7 +24,7 @@ TEST(a_full_context_waits_for_room)
         kvf_ticket_release(start(&copy));
     }
     assert_in_range(counter("in_flight"), 0, KVF_MAX_IN_FLIGHT);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_pool(copy.dst);
 }
 
@@ -49,7 +49,7 @@ TEST(more_streams_than_rings_share_them)
             stall_stream(streams[i], 20 - i);
             kvf_ticket_release(start(&copies[i]));
         }
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         for (int i = 0; i < STREAMS; i++) {
             assert_pool(copies[i].dst);
         }
@@ -88,7 +88,7 @@ TEST(a_copy_does_without_a_ring_where_stalled_streams_hold_them_all)
     for (size_t i = 0; i < COUNT_OF(holders); i++) {
         gate_open(gates[i]);
     }
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     for (size_t i = 0; i < COUNT_OF(holders); i++) {
         assert_pool(holders[i].dst);
     }
@@ -123,7 +123,7 @@ TEST(id_lists_wait_for_room_and_may_be_larger_than_all_of_it)
         kvf_ticket_release(start(&copy));
     }
     assert_in_range(counter("host_staging_bytes"), 1, MIB / 8);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_pool(copy.dst);
 
     copy.count = ITEMS;
@@ -223,7 +223,7 @@ TEST(spans_wait_for_the_descriptors_of_earlier_copies)
     for (uint64_t offset = 0; offset < 100; offset++) {
         assert_ok(write_byte(file, memory, offset));
     }
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     memcpy(file->model, memory->model, 100);
     assert_buffer(file);
 }
@@ -247,7 +247,7 @@ TEST(a_copy_may_name_1024_descriptors_and_no_more)
     assert_error(kvf_copy_spans(rig.context, &dst, &src, bytes, SPANS, NULL, NULL),
                  KVF_ERROR_INVALID, "1024");
     assert_ok(kvf_copy_spans(rig.context, &dst, &src, bytes, SPANS - 1, NULL, NULL));
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     memcpy(memory->model, file->model, SPANS - 1);
     assert_buffer(memory);
 }

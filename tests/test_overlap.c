@@ -143,7 +143,7 @@ static void copy_random_spans(memory_kind kind, uint64_t rounds)
         kvf_spans src = {sizeof src, place_of(kind), starts[1], fds[1]};
         assert_status(kvf_copy_spans(rig.context, &dst, &src, bytes, count, NULL, NULL),
                       seen.clash ? KVF_ERROR_INVALID : KVF_OK);
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         for (uint64_t i = 0; i < count && !seen.clash; i++) {
             memcpy(memory->model + (starts[0][i] - memory->address),
                    memory->model + (starts[1][i] - memory->address), bytes[i]);

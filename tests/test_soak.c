@@ -114,7 +114,7 @@ static void fork_once(void)
         alarm(SECONDS_AN_EPOCH / 2);
         _exit(kvf_store_close(site.store) != KVF_ERROR_FORKED ||
               kvf_pool_close(site.context, site.shelf) != KVF_ERROR_FORKED ||
-              kvf_context_destroy(site.context) != KVF_ERROR_FORKED);
+              kvf_context_close(site.context) != KVF_ERROR_FORKED);
     }
     int outcome = -1;
     assert_int_equal(waitpid(child, &outcome, 0), child);
@@ -133,7 +133,7 @@ static void meddle(void)
     if (one_in(60)) {
         fork_once();
     }
-    kvf_status status = kvf_context_wait(site.context, (int64_t)random_below(MILLISECOND));
+    kvf_status status = kvf_context_synchronize(site.context, (int64_t)random_below(MILLISECOND));
     assert_status(status, status == KVF_PENDING ? KVF_PENDING : KVF_OK);
     sleep_ms(2);
 }
@@ -181,7 +181,7 @@ static void run_epoch(runner *runners, const kvf_store_desc *store, bool faulty)
     }
     kvf_status status = kvf_store_close(site.store);
     assert_ok(faulty ? KVF_OK : status);
-    assert_ok(kvf_context_destroy(site.context));
+    assert_ok(kvf_context_close(site.context));
     site.context = NULL;
     for (int i = 0; i < THREADS; i++) {
         relay_finish(runners[i].run);

@@ -146,6 +146,8 @@ TEST(null_and_oversized_arguments_are_refused)
         assert_error(kvf_store_put(store, keys, &bad[i], NULL, NULL), KVF_ERROR_INVALID, "");
         assert_error(kvf_store_get(store, keys, &bad[i], NULL, NULL), KVF_ERROR_INVALID, "");
     }
+    kvf_copy_options durable = {sizeof durable, .flags = KVF_COPY_DURABLE};
+    assert_error(kvf_store_put(store, keys, &items, &durable, NULL), KVF_ERROR_INVALID, "flags");
     const kvf_status nulls[] = {
         kvf_store_open(NULL, &desc, &store),
         kvf_store_open(rig.context, NULL, &store),

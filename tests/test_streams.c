@@ -63,7 +63,7 @@ TEST(a_submit_only_enqueues_and_nothing_moves_before_its_turn)
         kvf_ticket *ticket = NULL;
         gate *closed = gate_close(rig.stream);
         assert_ok(submit(&copy, &ticket));
-        assert_status(kvf_context_wait(rig.context, 3 * MILLISECOND), KVF_PENDING);
+        assert_status(kvf_context_synchronize(rig.context, 3 * MILLISECOND), KVF_PENDING);
         assert_pending(ticket);
         assert_true(!rig.is_fake || fake.get("synchronisations") == synchronisations);
         assert_pool(copy.dst);
@@ -164,7 +164,7 @@ TEST(attention_does_not_read_the_blocks_of_another_batch)
             copy.src_ids.values = ids + (JOBS - 1 - job) * BATCH;
             kvf_ticket_release(start(&copy));
         }
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         assert_pool(copy.dst);
     }
     assert_in_range(counter("host_staging_bytes"), 0, MIB);
@@ -216,9 +216,9 @@ TEST(device_ids_that_run_past_a_pool_of_39_blocks)
         assert_fails(ticket, KVF_ERROR_RANGE, "39 items", 0, 2);
         assert_pool(copy.dst);
         kvf_ticket_release(start(&copy));
-        assert_error(kvf_context_wait(rig.context, PATIENCE), KVF_ERROR_RANGE, "dst.ids");
+        assert_error(kvf_context_synchronize(rig.context, PATIENCE), KVF_ERROR_RANGE, "dst.ids");
         assert_ok(submit(&copy, NULL));
-        assert_error(kvf_context_wait(rig.context, PATIENCE), KVF_ERROR_RANGE, "dst.ids");
+        assert_error(kvf_context_synchronize(rig.context, PATIENCE), KVF_ERROR_RANGE, "dst.ids");
     }
 }
 
@@ -463,7 +463,7 @@ TEST(copies_with_no_stream_wait_for_those_that_share_their_items)
         }
         assert_copy(&apart);
         gate_open(closed);
-        assert_ok(kvf_context_wait(rig.context, PATIENCE));
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
         for (size_t i = 0; i < COUNT_OF(pools); i++) {
             assert_pool(pools[i]);
         }
@@ -495,7 +495,7 @@ TEST(spans_with_no_stream_wait_for_those_that_share_their_bytes)
     assert_pending(start_span(memory, 499, 1000, NULL));
     assert_ok(kvf_ticket_wait(start_span(memory, 599, 1000, NULL), PATIENCE));
     gate_open(closed);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_buffer(memory);
 }
 

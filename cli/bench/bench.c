@@ -273,7 +273,7 @@ int bench_command(int argc, char **argv)
         return EXIT_FAILURE;
     }
     int status = run(&b, argc, argv);
-    if (kvf_context_destroy(b.context) != KVF_OK) {
+    if (kvf_context_close(b.context) != KVF_OK) {
         complain("%s", kvf_last_error());
         status = EXIT_FAILURE;
     }

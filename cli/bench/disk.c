@@ -345,7 +345,7 @@ static bool open_disk(disk *d, result *failure)
         return result_stop(failure, FAILED, "cannot make files in '%s': %s", parent,
                            strerror(errno));
     }
-    if (!library_ok(kvf_path_query(b->context, d->source.path, &d->path), failure)) {
+    if (!library_ok(kvf_path_query(b->context, d->source.path, 0, &d->path), failure)) {
         return false;
     }
     d->is_memory =

@@ -64,7 +64,7 @@ static footprint copy_in_new_context(bench *b, request *r, result *measured)
             watch_copy(b, r, measured, &found);
         }
         request_close(b, r);
-        library_ok(kvf_context_destroy(b->context), measured);
+        library_ok(kvf_context_close(b->context), measured);
         const usage after = current_usage(b);
         found.kept = (usage){after.host - before.host, after.device - before.device};
     }

@@ -81,7 +81,7 @@ static bool run_submit_burst(bench *b, const request *r, const method *m, result
         status = kvf_copy(b->context, &dst, &src, &how, NULL);
     }
     return end_burst(b, KVF_CU_SUCCESS, start, timed) && library_ok(status, timed) &&
-           library_ok(kvf_context_wait(b->context, KVF_FOREVER), timed);
+           library_ok(kvf_context_synchronize(b->context, KVF_FOREVER), timed);
 }
 
 static bool run_launch_burst(bench *b, const request *r, const method *m, result *timed)

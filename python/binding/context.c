@@ -36,7 +36,7 @@ void context_destroy_if_unused(Context *context)
         !is_inherited(context)) {
         context->handle = NULL;
         PyThreadState *thread = PyEval_SaveThread();
-        kvf_context_destroy(handle);
+        kvf_context_close(handle);
         PyEval_RestoreThread(thread);
     }
 }
@@ -94,7 +94,7 @@ static kvf_status wait_for_copies(Context *context, int64_t timeout_ns)
         return KVF_OK;
     }
     PyThreadState *thread = context_begin_call(context);
-    kvf_status status = kvf_context_wait(handle, timeout_ns);
+    kvf_status status = kvf_context_synchronize(handle, timeout_ns);
     context_end_call(context, thread);
     return status;
 }
@@ -244,12 +244,13 @@ static PyObject *context_address_info(Context *context, PyObject *args)
 static PyObject *context_path_info(Context *context, PyObject *args)
 {
     const char *path;
+    unsigned flags;
     kvf_path_info info = {.size = sizeof info};
-    if (!PyArg_ParseTuple(args, "y", &path) || !context_check_open(context)) {
+    if (!PyArg_ParseTuple(args, "yI", &path, &flags) || !context_check_open(context)) {
         return NULL;
     }
     PyThreadState *thread = context_begin_call(context);
-    kvf_status status = kvf_path_query(context->handle, path, &info);
+    kvf_status status = kvf_path_query(context->handle, path, flags, &info);
     context_end_call(context, thread);
     if (!succeeded(status)) {
         return NULL;

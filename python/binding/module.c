@@ -52,9 +52,10 @@ bool succeeded(kvf_status status)
         return log_deliver();
     }
     /* Taken first, because a log handler may call the library. */
+    int os_error = kvf_last_os_error();
     PyObject *message = PyUnicode_DecodeFSDefault(kvf_last_error());
     if (message && log_deliver()) {
-        raise_error(status, message, 0, NULL);
+        raise_error(status, message, os_error, NULL);
     } else {
         Py_XDECREF(message);
     }

@@ -39,6 +39,7 @@ _FAVORS = ("balance", "copy", "model")
 _ACCELERATORS = ("auto", "none", "cuda", "ascend")
 _NO_BATCH, _NO_HUGE_PAGES = 1, 2
 _LOG_WARNING, _LOG_DEBUG = 1, 2
+_PATH_CUFILE = 1
 _PIN, _READ_ONLY, _GROW, _BUFFERED, _DIRECT = 1, 2, 4, 8, 16
 
 _contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
@@ -270,9 +271,13 @@ class Context(_native.Context):
         place, device, pinned = self._address_info(unsigned("address", address))
         return AddressInfo(PLACES[place], none_if_negative(device), bool(pinned))
 
-    def path_info(self, path: Path) -> PathInfo:
-        """Probe a directory, or the directory of a file, with real I/O on a temporary file."""
-        name, free, alignment, preallocates, io, no_cufile = self._path_info(_encode(path))
+    def path_info(self, path: Path, *, cufile: bool = False) -> PathInfo:
+        """Probe a directory, or the directory of a file, with real I/O on a temporary file.
+
+        `cufile` also starts cuFile, and asks whether it accepts the file.
+        """
+        fields = self._path_info(_encode(path), _PATH_CUFILE if cufile else 0)
+        name, free, alignment, preallocates, io, no_cufile = fields
         return PathInfo(
             name, free, alignment, bool(preallocates), io, os.fsdecode(no_cufile) or None
         )

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "core/descriptor.h"
 #include "core/device.h"
 #include "core/job.h"
 #include "core/monitor.h"
@@ -74,7 +75,7 @@ static kvf_status settle_size(uint64_t *bytes, const char *name, uint64_t usual,
 static kvf_status read_settings(kvf_context_desc *settings, const kvf_context_desc *desc)
 {
     if (desc != NULL) {
-        KVF_TRY(kvf_read_descriptor(settings, sizeof *settings, desc, "desc"));
+        KVF_TRY(kvf_read_descriptor(settings, desc, "desc"));
     }
     if ((unsigned)settings->accelerator > KVF_ACCELERATOR_ASCEND) {
         return kvf_fail(KVF_ERROR_INVALID, "desc.accelerator is %d, which names none",
@@ -222,27 +223,29 @@ kvf_status kvf_context_create(const kvf_context_desc *desc, kvf_context **contex
     return KVF_OK;
 }
 
-kvf_status kvf_context_destroy(kvf_context *context)
+kvf_status kvf_context_close(kvf_context *context)
 {
     if (context == NULL) {
         return KVF_OK;
     }
     /* A child has none of the threads and may hold none of the locks: it can only let go. */
     KVF_TRY(kvf_context_check(context));
-    kvf_status status = kvf_context_wait(context, KVF_FOREVER);
+    kvf_status status = kvf_context_synchronize(context, KVF_FOREVER);
+    int os_error = kvf_last_os_error();
     char message[KVF_MESSAGE_BYTES];
     snprintf(message, sizeof message, "%s", kvf_last_error());
     shut_down(context);
-    return status == KVF_OK ? KVF_OK : kvf_fail(status, "%s", message);
+    return status == KVF_OK ? KVF_OK : kvf_fail_os(status, os_error, "%s", message);
 }
 
-kvf_status kvf_context_wait(kvf_context *context, int64_t timeout_ns)
+kvf_status kvf_context_synchronize(kvf_context *context, int64_t timeout_ns)
 {
     KVF_TRY(kvf_context_check(context));
     kvf_status status = kvf_jobs_wait(context, NULL, kvf_deadline(timeout_ns));
     pthread_mutex_lock(&context->lock);
     if (context->sticky_status != KVF_OK) {
-        status = kvf_fail(context->sticky_status, "%s", context->sticky_message);
+        status = kvf_fail_os(context->sticky_status, context->sticky_os_error, "%s",
+                             context->sticky_message);
         context->sticky_status = KVF_OK;
     }
     pthread_mutex_unlock(&context->lock);

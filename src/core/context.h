@@ -44,6 +44,7 @@ struct kvf_context {
     bool polling_streams;
     kvf_watch stream_watch;
     kvf_status sticky_status;
+    int sticky_os_error;
     char sticky_message[KVF_MESSAGE_BYTES];
 
     kvf_room *_Atomic spare_room; /* for the lists of the next long request */

@@ -45,6 +45,7 @@ void kvf_job_forget(kvf_job *job)
     kvf_failures *failures = &job->failures;
     if (failures->status != KVF_OK && !job->error_read && context->sticky_status == KVF_OK) {
         context->sticky_status = failures->status;
+        context->sticky_os_error = failures->os_error;
         snprintf(context->sticky_message, sizeof context->sticky_message, "%s", failures->message);
     }
     pthread_mutex_destroy(&failures->lock);

@@ -9,6 +9,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "core/descriptor.h"
 #include "core/device.h"
 
 #define PROBE_BYTES (64 * KVF_KIB)
@@ -48,7 +49,7 @@ static bool cufile_accepts(kvf_context *context, kvf_file *file)
     return accepted;
 }
 
-static void probe(kvf_context *context, int fd, kvf_path_info *info)
+static void probe(kvf_context *context, int fd, uint32_t flags, kvf_path_info *info)
 {
     kvf_file file;
     kvf_file_inspect(&file, fd, true);
@@ -61,20 +62,27 @@ static void probe(kvf_context *context, int fd, kvf_path_info *info)
     bool direct = ftruncate(fd, PROBE_BYTES) == 0 && !file.in_memory && kvf_file_try_direct(&file);
     info->direct_alignment = file.alignment;
     info->io = direct && kvf_io_why_no_uring(&context->io) == NULL ? KVF_IO_URING : KVF_IO_THREADS;
-    if (!cufile_accepts(context, &file)) {
+    if ((flags & KVF_PATH_CUFILE) == 0) {
+        snprintf(info->no_cufile, sizeof info->no_cufile, "not probed");
+    } else if (!cufile_accepts(context, &file)) {
         snprintf(info->no_cufile, sizeof info->no_cufile, "%s", kvf_last_error());
     }
 }
 
-kvf_status kvf_path_query(kvf_context *context, const char *path, kvf_path_info *info)
+kvf_status kvf_path_query(kvf_context *context, const char *path, uint32_t flags,
+                          kvf_path_info *info)
 {
     KVF_TRY(kvf_context_check(context));
     if (path == NULL) {
         return kvf_fail(KVF_ERROR_INVALID, "path is NULL");
     }
+    if ((flags & ~KVF_PATH_CUFILE) != 0) {
+        return kvf_fail(KVF_ERROR_INVALID, "flags is %#x, with unknown bits", flags);
+    }
     struct stat status;
     if (stat(path, &status) != 0) {
-        return kvf_fail(KVF_ERROR_IO, "cannot probe %.250s: %s", path, kvf_os_error_text(errno));
+        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot probe %.250s: %s", path,
+                           kvf_os_error_text(errno));
     }
     char copy[PATH_MAX];
     char name[PATH_MAX + 32];
@@ -84,12 +92,12 @@ kvf_status kvf_path_query(kvf_context *context, const char *path, kvf_path_info 
     errno = EFBIG;
     int fd = kvf_file_size_is_allowed(PROBE_BYTES) ? mkostemp(name, O_CLOEXEC) : -1;
     if (fd < 0) {
-        return kvf_fail(KVF_ERROR_IO, "cannot make a file in %.250s: %s", directory,
-                        kvf_os_error_text(errno));
+        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot make a file in %.250s: %s", directory,
+                           kvf_os_error_text(errno));
     }
     kvf_path_info found = {0};
-    probe(context, fd, &found);
+    probe(context, fd, flags, &found);
     unlink(name);
     close(fd);
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }

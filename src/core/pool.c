@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/descriptor.h"
 #include "core/job.h"
 
 static size_t index_of(const kvf_context *context, kvf_pool handle)
@@ -138,7 +139,7 @@ static kvf_status add_pool(kvf_context *context, const kvf_pool_desc *given, boo
 {
     KVF_TRY(kvf_context_check(context));
     kvf_pool_desc desc;
-    KVF_TRY(kvf_read_descriptor(&desc, sizeof desc, given, "desc"));
+    KVF_TRY(kvf_read_descriptor(&desc, given, "desc"));
     KVF_TRY(check_desc(&desc, owned));
     if (handle == NULL) {
         return kvf_fail(KVF_ERROR_INVALID, "pool is NULL");
@@ -244,7 +245,7 @@ kvf_status kvf_pool_query(kvf_context *context, kvf_pool pool, kvf_pool_info *in
     kvf_status status = kvf_pool_hold(context, pool, "pool", &state);
     if (status == KVF_OK) {
         kvf_pool_info found = describe(state);
-        status = kvf_write_descriptor(info, &found, sizeof found, "info");
+        status = kvf_write_descriptor(info, &found, "info");
         kvf_pool_drop(state);
     }
     pthread_mutex_unlock(&context->lock);

@@ -15,7 +15,8 @@
 
 static kvf_status file_error(const char *verb, const char *path, int error)
 {
-    return kvf_fail(KVF_ERROR_IO, "cannot %s %.250s: %s", verb, path, kvf_os_error_text(error));
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot %s %.250s: %s", verb, path,
+                       kvf_os_error_text(error));
 }
 
 static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bool *created)
@@ -51,8 +52,9 @@ static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64
         return KVF_OK;
     }
     bool emptied = ftruncate(file->fd, 0) == 0; /* as it was found; a failed try keeps its blocks */
-    return kvf_fail(KVF_ERROR_IO, "cannot allocate %" PRIu64 " bytes for %.250s%s: %s", bytes,
-                    file->path, emptied ? "" : ", or empty it again", kvf_os_error_text(error));
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %.250s%s: %s",
+                       bytes, file->path, emptied ? "" : ", or empty it again",
+                       kvf_os_error_text(error));
 }
 
 static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,

@@ -124,5 +124,6 @@ kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, 
     int os_error = 0;
     kvf_status status = kvf_io_transfer(pool->context, &op, &bounce, &os_error);
     free(bounce.start);
-    return status == KVF_OK ? compare_labels(file->path, &found, &own) : status;
+    return status == KVF_OK ? compare_labels(file->path, &found, &own)
+                            : kvf_fail_os(status, os_error, "%s", kvf_last_error());
 }

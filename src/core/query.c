@@ -1,5 +1,6 @@
 /* What a context says about itself and the machine. */
 #include "core/context.h"
+#include "core/descriptor.h"
 #include "core/device.h"
 #include "core/job.h"
 
@@ -31,7 +32,7 @@ kvf_status kvf_context_query(kvf_context *context, kvf_context_info *info)
         found.no_kernels = why_no_kernels(context);
         found.no_batch = context->accel->no_batch;
     }
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }
 
 kvf_status kvf_device_query(kvf_context *context, int32_t device, kvf_device_info *info)
@@ -41,7 +42,7 @@ kvf_status kvf_device_query(kvf_context *context, int32_t device, kvf_device_inf
     KVF_TRY(kvf_device_resolve(context, device, &ordinal));
     kvf_device_info found = {0};
     KVF_TRY(context->accel->ops->describe(context->accel, ordinal, &found));
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }
 
 kvf_status kvf_context_counters(kvf_context *context, uint64_t *values, uint32_t count)
@@ -67,5 +68,5 @@ kvf_status kvf_address_query(kvf_context *context, uint64_t address, kvf_address
         found.device = region.device;
         found.pinned = region.kind == KVF_PINNED;
     }
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }

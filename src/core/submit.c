@@ -2,6 +2,7 @@
  * job can be refused; from there on, a failure goes to its ticket. */
 #include <inttypes.h>
 
+#include "core/descriptor.h"
 #include "core/pipeline.h"
 #include "core/turn.h"
 #include "request/packed.h"
@@ -13,7 +14,7 @@ static kvf_status read_options(kvf_job *job, const kvf_copy_options *given)
 {
     kvf_copy_options *options = &job->options;
     if (given != NULL) {
-        KVF_TRY(kvf_read_descriptor(options, sizeof *options, given, "options"));
+        KVF_TRY(kvf_read_descriptor(options, given, "options"));
     }
     if ((unsigned)options->route > KVF_ROUTE_FILE) {
         return kvf_fail(KVF_ERROR_INVALID, "options.route is %d, which names none",
@@ -288,7 +289,7 @@ kvf_status kvf_copy(kvf_context *context, const kvf_items *dst, const kvf_items 
 }
 
 kvf_status kvf_copy_spans(kvf_context *context, const kvf_spans *dst, const kvf_spans *src,
-                          const uint64_t *bytes, uint64_t count, const kvf_copy_options *options,
+                          const uint64_t *sizes, uint64_t count, const kvf_copy_options *options,
                           kvf_ticket **ticket)
 {
     KVF_TRY(kvf_context_check(context));
@@ -296,7 +297,7 @@ kvf_status kvf_copy_spans(kvf_context *context, const kvf_spans *dst, const kvf_
     KVF_TRY(kvf_job_create(context, &job));
     kvf_status status = read_options(job, options);
     if (status == KVF_OK) {
-        status = kvf_request_from_spans(&job->request, context, dst, src, bytes, count);
+        status = kvf_request_from_spans(&job->request, context, dst, src, sizes, count);
     }
     return submit(job, status, ticket);
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "core/descriptor.h"
 #include "core/job.h"
 
 static kvf_status check(const kvf_ticket *ticket)
@@ -21,7 +22,7 @@ kvf_status kvf_ticket_wait(kvf_ticket *ticket, int64_t timeout_ns)
         return KVF_OK;
     }
     ticket->error_read = true;
-    return kvf_fail(failures->status, "%s", failures->message);
+    return kvf_fail_os(failures->status, failures->os_error, "%s", failures->message);
 }
 
 static kvf_status list_failures(kvf_ticket *ticket)
@@ -59,7 +60,7 @@ kvf_status kvf_ticket_query(kvf_ticket *ticket, kvf_ticket_info *info)
         found.failed = failures->list;
         found.failed_count = failures->count;
     }
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }
 
 void kvf_ticket_release(kvf_ticket *ticket)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/descriptor.h"
 #include "request/request.h"
 
 kvf_status kvf_request_bad_id(const kvf_request *request, int side, uint32_t position, int64_t id)
@@ -224,8 +225,8 @@ kvf_status kvf_request_from_items(kvf_request *request, kvf_context *context, co
                                   const kvf_items *src)
 {
     kvf_items lists[KVF_SIDES];
-    KVF_TRY(kvf_read_descriptor(&lists[KVF_DST], sizeof lists[0], dst, "dst"));
-    KVF_TRY(kvf_read_descriptor(&lists[KVF_SRC], sizeof lists[0], src, "src"));
+    KVF_TRY(kvf_read_descriptor(&lists[KVF_DST], dst, "dst"));
+    KVF_TRY(kvf_read_descriptor(&lists[KVF_SRC], src, "src"));
     KVF_TRY(check_list(&lists[KVF_DST], "dst"));
     KVF_TRY(check_list(&lists[KVF_SRC], "src"));
     if (lists[KVF_DST].count != lists[KVF_SRC].count) {

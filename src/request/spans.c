@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/descriptor.h"
 #include "core/job.h"
 #include "request/request.h"
 
@@ -40,12 +41,12 @@ static kvf_status measure(const uint64_t *bytes, uint64_t count, sizes *found)
     for (uint64_t i = 0; i < count; i++) {
         if (bytes[i] > KVF_MAX_ITEM_BYTES) {
             return kvf_fail(KVF_ERROR_INVALID,
-                            "bytes[%" PRIu64 "] is %" PRIu64 "; the limit is %llu", i, bytes[i],
+                            "sizes[%" PRIu64 "] is %" PRIu64 "; the limit is %llu", i, bytes[i],
                             KVF_MAX_ITEM_BYTES);
         }
         found->total += bytes[i];
         if (found->total > INT64_MAX / (2 * LONGEST_OVER_MEAN)) {
-            return kvf_fail(KVF_ERROR_INVALID, "the copy's size overflows at bytes[%" PRIu64 "]",
+            return kvf_fail(KVF_ERROR_INVALID, "the copy's size overflows at sizes[%" PRIu64 "]",
                             i);
         }
         if (bytes[i] != 0) {
@@ -216,8 +217,8 @@ kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, co
                                   const kvf_spans *src, const uint64_t *bytes, uint64_t count)
 {
     kvf_spans lists[KVF_SIDES];
-    KVF_TRY(kvf_read_descriptor(&lists[KVF_DST], sizeof lists[0], dst, "dst"));
-    KVF_TRY(kvf_read_descriptor(&lists[KVF_SRC], sizeof lists[0], src, "src"));
+    KVF_TRY(kvf_read_descriptor(&lists[KVF_DST], dst, "dst"));
+    KVF_TRY(kvf_read_descriptor(&lists[KVF_SRC], src, "src"));
     KVF_TRY(check_list(&lists[KVF_DST], "dst", count));
     KVF_TRY(check_list(&lists[KVF_SRC], "src", count));
     if (count > KVF_MAX_COUNT) {
@@ -225,7 +226,7 @@ kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, co
                         KVF_MAX_COUNT);
     }
     if (count > 0 && bytes == NULL) {
-        return kvf_fail(KVF_ERROR_INVALID, "bytes is NULL");
+        return kvf_fail(KVF_ERROR_INVALID, "sizes is NULL");
     }
     sizes found;
     KVF_TRY(measure(bytes, count, &found));

@@ -51,13 +51,15 @@ static int move(int fd, bool writes, void *data, size_t bytes, uint64_t offset)
 
 static kvf_status os_failure(const char *verb, const char *name, int os_error)
 {
-    return kvf_fail(KVF_ERROR_IO, "cannot %s %s: %s", verb, name, kvf_os_error_text(os_error));
+    return kvf_fail_os(KVF_ERROR_IO, os_error, "cannot %s %s: %s", verb, name,
+                       kvf_os_error_text(os_error));
 }
 
 static kvf_status name_the_store(const char *path, kvf_status status)
 {
     return status == KVF_OK ? KVF_OK
-                            : kvf_fail(status, "the store in %.120s: %s", path, kvf_last_error());
+                            : kvf_fail_os(status, kvf_last_os_error(), "the store in %.120s: %s",
+                                          path, kvf_last_error());
 }
 
 static uint64_t file_bytes(int fd)

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "core/descriptor.h"
 #include "core/error.h"
 #include "store/directory.h"
 
@@ -68,7 +69,7 @@ kvf_status kvf_store_inspect(const char *path, uint32_t flags, kvf_store_report 
     inspection seen = {0};
     kvf_status status = inspect(&seen, path, flags == KVF_STORE_VERIFY);
     if (status == KVF_OK) {
-        status = kvf_write_descriptor(report, &seen.report, sizeof seen.report, "report");
+        status = kvf_write_descriptor(report, &seen.report, "report");
     }
     free(seen.block);
     kvf_schema_free(&seen.schema);

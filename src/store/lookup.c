@@ -110,8 +110,11 @@ kvf_status kvf_store_delete(kvf_store *store, const kvf_key *keys, uint64_t coun
         delete_remotely(store, keys, count, &trouble);
     }
     if (store->disk != NULL) {
-        kvf_trouble_note(&trouble, kvf_disk_save_index(store), 0);
+        kvf_status status = kvf_disk_save_index(store);
+        kvf_trouble_note(&trouble, status, kvf_last_os_error());
     }
     pthread_mutex_unlock(&store->lock);
-    return trouble.status == KVF_OK ? KVF_OK : kvf_fail(trouble.status, "%s", trouble.message);
+    return trouble.status == KVF_OK
+               ? KVF_OK
+               : kvf_fail_os(trouble.status, trouble.os_error, "%s", trouble.message);
 }

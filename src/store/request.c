@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "core/descriptor.h"
 #include "store/store.h"
 
 /* CUDA's name for the stream of whichever thread uses it. */
@@ -149,12 +150,16 @@ static kvf_status take_arguments(const kvf_store *store, kvf_store_ticket *reque
                                  const kvf_copy_options *options)
 {
     bool gets = request->kind == KVF_GETTING;
-    KVF_TRY(kvf_read_descriptor(&request->items, sizeof *items, items, gets ? "dst" : "src"));
+    KVF_TRY(kvf_read_descriptor(&request->items, items, gets ? "dst" : "src"));
     if (options != NULL) {
-        KVF_TRY(kvf_read_descriptor(&request->options, sizeof *options, options, "options"));
+        KVF_TRY(kvf_read_descriptor(&request->options, options, "options"));
     }
-    request->items.size = sizeof *items;
     request->options.size = sizeof *options;
+    if ((request->options.flags & ~KVF_COPY_NO_KERNELS) != 0) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "options.flags is %#x, but a store takes only KVF_COPY_NO_KERNELS",
+                        request->options.flags);
+    }
     KVF_TRY(kvf_keys_check(store, keys, request->items.count));
     request->count = (uint32_t)request->items.count;
     kvf_pool_info pool = {.size = sizeof pool};
@@ -218,7 +223,8 @@ kvf_status kvf_request_hand_out(kvf_store *store, kvf_store_ticket *request, boo
 {
     kvf_status status = KVF_OK;
     if (refused) {
-        status = kvf_fail(request->trouble.status, "%s", request->trouble.message);
+        status = kvf_fail_os(request->trouble.status, request->trouble.os_error, "%s",
+                             request->trouble.message);
     } else if (ticket != NULL) {
         request->holders++;
         *ticket = request;
@@ -295,7 +301,9 @@ kvf_status kvf_store_ticket_wait(kvf_store_ticket *ticket, int64_t timeout_ns)
     KVF_TRY(await(ticket, timeout_ns));
     ticket->awaited = true;
     const kvf_trouble *trouble = &ticket->trouble;
-    return trouble->status == KVF_OK ? KVF_OK : kvf_fail(trouble->status, "%s", trouble->message);
+    return trouble->status == KVF_OK
+               ? KVF_OK
+               : kvf_fail_os(trouble->status, trouble->os_error, "%s", trouble->message);
 }
 
 kvf_status kvf_store_ticket_query(kvf_store_ticket *ticket, kvf_ticket_info *info)
@@ -313,7 +321,7 @@ kvf_status kvf_store_ticket_query(kvf_store_ticket *ticket, kvf_ticket_info *inf
         found.failed = ticket->failed;
         found.failed_count = ticket->failed_count;
     }
-    return kvf_write_descriptor(info, &found, sizeof found, "info");
+    return kvf_write_descriptor(info, &found, "info");
 }
 
 void kvf_store_ticket_release(kvf_store_ticket *ticket)

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "core/descriptor.h"
+
 /* Large enough for a disk and a socket, and small enough that a request spreads over the workers.
  */
 #define BATCH_BYTES (8 * KVF_MIB)
@@ -270,7 +272,9 @@ static void destroy(kvf_store *store)
 static kvf_status destroy_and_report(kvf_store *store, const kvf_trouble *trouble)
 {
     destroy(store);
-    return trouble->status == KVF_OK ? KVF_OK : kvf_fail(trouble->status, "%s", trouble->message);
+    return trouble->status == KVF_OK
+               ? KVF_OK
+               : kvf_fail_os(trouble->status, trouble->os_error, "%s", trouble->message);
 }
 
 kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_store **store)
@@ -278,7 +282,7 @@ kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_
     KVF_TRY(kvf_digests_check());
     KVF_TRY(kvf_context_counters(context, NULL, 0)); /* refuses NULL, and a parent's */
     kvf_store_desc known;
-    KVF_TRY(kvf_read_descriptor(&known, sizeof known, desc, "desc"));
+    KVF_TRY(kvf_read_descriptor(&known, desc, "desc"));
     KVF_TRY(check_desc(&known));
     if (store == NULL) {
         return kvf_fail(KVF_ERROR_INVALID, "store is NULL");
@@ -300,7 +304,7 @@ kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_
     kvf_status status = build(made, &known);
     if (status != KVF_OK) {
         kvf_trouble trouble = {0};
-        kvf_trouble_note(&trouble, status, 0);
+        kvf_trouble_note(&trouble, status, kvf_last_os_error());
         return destroy_and_report(made, &trouble);
     }
     *store = made;

@@ -18,7 +18,7 @@ static void must(kvf_status status)
 static void copy_now(kvf_context *context, const kvf_items *dst, const kvf_items *src)
 {
     must(real_copy(context, dst, src, NULL, NULL));
-    must(kvf_context_wait(context, KVF_FOREVER));
+    must(kvf_context_synchronize(context, KVF_FOREVER));
 }
 
 /* Flips one bit in the last byte of the last item, wherever the pool is. */
@@ -36,7 +36,7 @@ static void flip_last_bit(kvf_context *context, const kvf_items *items)
     last.pool = items->pool;
     last.ids = (const int64_t *)items->ids + items->count - 1;
 
-    must(kvf_context_wait(context, KVF_FOREVER));
+    must(kvf_context_synchronize(context, KVF_FOREVER));
     copy_now(context, &held, &last);
     ((unsigned char *)(uintptr_t)info.planes[0].base)[info.item_bytes - 1] ^= 1;
     copy_now(context, &last, &held);

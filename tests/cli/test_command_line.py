@@ -18,6 +18,7 @@ def test_version_and_help(kvferry):
         (["--jsno"], "unknown flag '--jsno'"),
         (["info", "--jsno"], "unknown flag '--jsno'"),
         (["info", "a", "b"], "PATH is given twice"),
+        (["info", "--cufile"], "--cufile needs a PATH"),
         (["info", "--json=1"], "--json takes no value"),
         (["bench", "gird"], "'gird' is not one of pin, grid"),
         (["bench", "--model", "deepseek-v3,gpt-5"], "--model: 'gpt-5' is not one of"),
@@ -87,6 +88,14 @@ def test_info_probes_a_path_of_any_name_and_leaves_nothing(kvferry):
     assert path["free_bytes"] > 0
     assert path["supports"]["direct_io"]["available"] == (path["direct_alignment"] > 0)
     assert not list(folder.iterdir())
+
+
+def test_cufile_is_asked_only_by_its_flag(kvferry):
+    assert "cufile" not in kvferry.json("info", ".", gpu=True)["path"]["supports"]
+    assert kvferry.json("info", ".", "--cufile", gpu=True)["path"]["supports"]["cufile"][
+        "available"
+    ]
+    assert "no accelerator" in kvferry("info", ".", "--cufile").stdout
 
 
 def test_info_names_a_missing_path(kvferry):

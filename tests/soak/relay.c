@@ -469,7 +469,7 @@ void relay_finish(relay *run)
 {
     kvf_status unread = KVF_OK;
     if (run->has_own_context) {
-        unread = kvf_context_destroy(run->context);
+        unread = kvf_context_close(run->context);
         insist(run, unread == KVF_OK || (run->may_drop && run->site->faulty));
     }
     for (uint64_t i = 0; i < run->count && unread != KVF_OK; i++) {

@@ -301,7 +301,7 @@ void assert_refused(const request *copy, kvf_status status, const char *words)
     kvf_ticket *ticket = NULL;
     assert_error(submit(copy, &ticket), status, words);
     assert_null(ticket);
-    assert_ok(kvf_context_wait(rig.context, PATIENCE));
+    assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
     assert_pool(copy->dst);
     assert_pool(copy->src);
 }

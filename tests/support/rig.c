@@ -70,7 +70,7 @@ kvf_status destroy_context(void)
 {
     kvf_context *context = rig.context;
     rig.context = NULL;
-    return kvf_context_destroy(context);
+    return kvf_context_close(context);
 }
 
 void use_context(kvf_context_desc desc)

@@ -313,7 +313,7 @@ def test_the_command_describes_a_store(written, tmp_path):
     sound = {"damaged_records": 0, "damaged_blocks": 0}
     assert report == {
         "namespace": "test",
-        "packing": "none",
+        "packed": "none",
         "format": 1,
         "planes": 3,
         "block_bytes": BLOCK,
