@@ -38,23 +38,44 @@ static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bo
     return file->path != NULL ? KVF_OK : kvf_out_of_memory("a path");
 }
 
+static kvf_status allocation_error(const kvf_file *file, uint64_t bytes, int error)
+{
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %.250s: %s",
+                       bytes, file->path, kvf_os_error_text(error));
+}
+
+/* The size comes first and at once, since a fallocate that is cut short leaves one in between. */
 static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64_t bytes)
 {
-    int error = kvf_file_size_is_allowed(bytes) ? EINTR : EFBIG;
+    int error = ftruncate(file->fd, (off_t)bytes) == 0 ? EINTR : errno;
     while (error == EINTR) {
         error = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
     }
     if (error == EOPNOTSUPP || error == ENOSYS) {
         kvf_fall_back(context, KVF_COUNT_SPARSE, file->path);
-        error = ftruncate(file->fd, (off_t)bytes) == 0 ? 0 : errno;
-    }
-    if (error == 0) {
         return KVF_OK;
     }
-    bool emptied = ftruncate(file->fd, 0) == 0; /* as it was found; a failed try keeps its blocks */
-    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %.250s%s: %s",
-                       bytes, file->path, emptied ? "" : ", or empty it again",
-                       kvf_os_error_text(error));
+    return error == 0 ? KVF_OK : allocation_error(file, bytes, error);
+}
+
+/* A file gets its size last, so that a kill or a power cut leaves one that is empty, or holds only
+ * its label, or is whole. */
+static kvf_status set_up(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                         uint64_t bytes)
+{
+    const kvf_file *file = &pool->files[stripe];
+    if (!kvf_file_size_is_allowed(bytes)) {
+        return allocation_error(file, bytes, EFBIG);
+    }
+    int error = kvf_file_sync_name(file->path);
+    if (error != 0) {
+        return file_error("sync the directory of", file->path, error);
+    }
+    if (pool->packed != KVF_PACKING_NONE) {
+        KVF_TRY(kvf_pool_label_file(pool, desc, stripe, true));
+        KVF_TRY(kvf_io_sync(file, &error));
+    }
+    return bytes > 0 ? preallocate(pool->context, file, bytes) : KVF_OK;
 }
 
 static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
@@ -68,9 +89,15 @@ static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uin
     if (size < 0 || pread(file->fd, &first, 0, 0) < 0) {
         return file_error("use", file->path, errno);
     }
-    if (size == 0 && bytes > 0 && (pool->flags & KVF_POOL_READ_ONLY) == 0) {
-        KVF_TRY(preallocate(pool->context, file, bytes));
-        return packed ? kvf_pool_label_file(pool, desc, stripe, true) : KVF_OK;
+    bool unfinished = size == 0 || (packed && (uint64_t)size <= KVF_LABEL_BYTES &&
+                                    kvf_pool_label_file(pool, desc, stripe, false) == KVF_OK);
+    if (unfinished && (pool->flags & KVF_POOL_READ_ONLY) == 0) {
+        kvf_status status = set_up(pool, desc, stripe, bytes);
+        /* A failed try keeps its blocks. */
+        return status == KVF_OK || ftruncate(file->fd, 0) == 0
+                   ? status
+                   : kvf_fail_os(status, kvf_last_os_error(), "%s, and cannot empty it again",
+                                 kvf_last_error());
     }
     if (packed && (uint64_t)size >= KVF_LABEL_BYTES) {
         KVF_TRY(kvf_pool_label_file(pool, desc, stripe, false));

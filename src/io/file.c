@@ -1,6 +1,8 @@
 /* What a descriptor is, and how long we keep it. */
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -115,6 +117,20 @@ bool kvf_file_size_is_allowed(uint64_t bytes)
 {
     struct rlimit limit;
     return getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur;
+}
+
+int kvf_file_sync_name(const char *path)
+{
+    char resolved[PATH_MAX];
+    int parent = realpath(path, resolved) == NULL
+                     ? -1
+                     : open(dirname(resolved), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (parent < 0) {
+        return errno == EACCES ? 0 : errno;
+    }
+    int error = fsync(parent) == 0 || errno == EINVAL ? 0 : errno;
+    close(parent);
+    return error;
 }
 
 uint32_t kvf_files_find(const kvf_file *files, uint32_t count, const kvf_file *file)

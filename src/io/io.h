@@ -66,6 +66,10 @@ bool kvf_file_try_direct(kvf_file *file);
 /* Making a file longer than the process may sends the thread a signal that ends the process. */
 bool kvf_file_size_is_allowed(uint64_t bytes);
 
+/* Makes the name of a file or a directory durable, where its parent can be read and synced. Returns
+ * an errno. */
+int kvf_file_sync_name(const char *path);
+
 /* The index of the first of `files` that is the same file, or `count`. */
 uint32_t kvf_files_find(const kvf_file *files, uint32_t count, const kvf_file *file);
 

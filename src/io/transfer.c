@@ -217,8 +217,8 @@ static kvf_status late_failure(const kvf_file *file, const char *verb, int *os_e
 {
     char text[32];
     *os_error = errno;
-    return kvf_fail(KVF_ERROR_IO, "cannot %s %.200s: %s", verb, name_of(file, text),
-                    kvf_os_error_text(*os_error));
+    return kvf_fail_os(KVF_ERROR_IO, *os_error, "cannot %s %.200s: %s", verb, name_of(file, text),
+                       kvf_os_error_text(*os_error));
 }
 
 kvf_status kvf_io_sync(const kvf_file *file, int *os_error)

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "io/io.h"
 #include "store/parts.h"
 
 #define HEADER "kvferry.header"
@@ -118,10 +119,15 @@ static kvf_status write_header(const kvf_directory *directory, const kvf_schema 
         return kvf_fail(KVF_ERROR_IO,
                         "it has blocks but no " HEADER "; remove them to start again");
     }
+    /* Also in a directory that was there: whoever made it may have been killed before this. */
+    int error = kvf_file_sync_name(directory->path);
+    if (error != 0) {
+        return os_failure("sync", "its parent", error);
+    }
     int fd = -1;
     unlinkat(directory->folder, NEW_HEADER, 0);
     KVF_TRY(open_file(directory, NEW_HEADER, O_WRONLY | O_CREAT | O_EXCL, &fd));
-    int error = move(fd, true, schema->header, schema->header_bytes, 0);
+    error = move(fd, true, schema->header, schema->header_bytes, 0);
     if (error == 0 && (fsync(fd) != 0 ||
                        renameat(directory->folder, NEW_HEADER, directory->folder, HEADER) != 0 ||
                        fsync(directory->folder) != 0)) {
@@ -192,24 +198,12 @@ static kvf_status enter(kvf_directory *directory, const char *path, int lock)
     return KVF_OK;
 }
 
-static kvf_status make_folder(const char *path)
-{
-    if (mkdir(path, 0700) != 0) {
-        return errno == EEXIST ? KVF_OK : os_failure("make", "the directory", errno);
-    }
-    /* Its name is durable only when its parent is. A parent that cannot be read is no error. */
-    int folder = open(path, O_PATH | O_CLOEXEC);
-    int parent = openat(folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    int error = parent < 0 || fsync(parent) == 0 ? 0 : errno;
-    close_file(parent);
-    close_file(folder);
-    return error == 0 ? KVF_OK : os_failure("sync", "its parent", error);
-}
-
 static kvf_status open_for_writing(kvf_directory *directory, const char *path,
                                    const kvf_schema *schema)
 {
-    KVF_TRY(make_folder(path));
+    if (mkdir(path, 0700) != 0 && errno != EEXIST) {
+        return os_failure("make", "the directory", errno);
+    }
     KVF_TRY(enter(directory, path, LOCK_EX));
     if (exists(directory, HEADER)) {
         kvf_schema found = {0};
