@@ -263,6 +263,31 @@ TEST(the_fake_refuses_what_the_runtime_forbids)
     fake.set("violations", 0);
 }
 
+/* The rig checks that the memory of the other device has been given back. */
+TEST(any_change_of_context_may_be_refused_while_another_device_is_given_back)
+{
+    kvf_pool_desc desc = {.size = sizeof desc,
+                          .place = KVF_DEVICE,
+                          .device = 1,
+                          .items = 4,
+                          .planes = &(kvf_plane){.segment_bytes = KIB},
+                          .plane_count = 1};
+    for (int64_t nth = 1, delivered = true; delivered; nth++) {
+        describe_case("change %lld", (long long)nth);
+        use_context(small_staging());
+        assert_ok(kvf_pool_create(rig.context, &desc, &(kvf_pool){0}));
+        int64_t injected = fake.get("injected");
+        fake.fail_call("aclrtSetCurrentContext", nth, 1, KVF_ACL_BAD_ALLOC);
+        assert_ok(destroy_context());
+        fake.fail_call("aclrtSetCurrentContext", 1, 0, 0);
+        delivered = fake.get("injected") != injected;
+        assert_true(delivered || nth > 2);
+        int32_t device = -1;
+        assert_cuda(acl.aclrtGetDevice(&device));
+        assert_int_equal(device, 0);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -280,6 +305,7 @@ int main(void)
         CASE(more_streams_than_relays_are_parked_at_once),
         CASE(a_stream_stores_any_number),
         CASE(the_fake_refuses_what_the_runtime_forbids),
+        CASE(any_change_of_context_may_be_refused_while_another_device_is_given_back),
     };
     return run_suite("ascend", FAKE_DRIVER, tests, COUNT_OF(tests));
 }

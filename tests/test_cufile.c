@@ -81,7 +81,7 @@ TEST(it_keeps_the_order_of_the_stream)
     assert_exact(&store);
     buffer *blocks = store.src->buffers[0];
     stall_stream(rig.stream, 20);
-    assert_cuda(extra.cuMemsetD8Async(blocks->address, 0x22, blocks->bytes, rig.stream));
+    assert_cuda(cuda.cuMemsetD8Async(blocks->address, 0x22, blocks->bytes, rig.stream));
     memset(blocks->model, 0x22, blocks->bytes);
     kvf_ticket_release(start(&store));
     kvf_ticket_release(start(&load));
@@ -171,6 +171,19 @@ TEST(every_result_is_checked)
     }
 }
 
+TEST(a_failed_read_does_not_hand_the_device_the_bytes_of_another_copy)
+{
+    request earlier = through_cufile(false);
+    request copy = through_cufile(false);
+    assert_exact(&earlier);
+    buffer_fill(copy.dst->buffers[0], 0);
+    assert_int_equal(ftruncate(copy.src->buffers[0]->fd, 0), 0);
+    kvf_ticket *ticket = NULL;
+    assert_ok(submit(&copy, &ticket));
+    assert_status(kvf_ticket_wait(keep(ticket), PATIENCE), KVF_ERROR_IO);
+    assert_pool(copy.dst);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -183,6 +196,7 @@ int main(void)
         CASE(gds_on_overlayfs_falls_back_and_says_why),
         CASE(a_cufile_that_does_not_start_falls_back),
         CASE(every_result_is_checked),
+        CASE(a_failed_read_does_not_hand_the_device_the_bytes_of_another_copy),
     };
     return run_suite("cufile", ANY_DRIVER, tests, COUNT_OF(tests));
 }

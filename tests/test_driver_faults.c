@@ -450,6 +450,36 @@ TEST(a_lost_device_is_fatal_and_releases_every_waiter)
     }
 }
 
+/* The stream can be made neither to report the end of a copy, nor to be waited for. */
+static kvf_ticket *submit_unreported(const request *copy)
+{
+    kvf_ticket *ticket = NULL;
+    fake.fail_call("cuStreamWriteValue32", 1, INT32_MAX, UNKNOWN_ERROR);
+    fake.fail_call("cuStreamSynchronize", 1, INT32_MAX, UNKNOWN_ERROR);
+    assert_ok(submit(copy, &ticket));
+    fake.fail_call("cuStreamSynchronize", 1, 0, 0);
+    return keep(ticket);
+}
+
+TEST(a_ticket_does_not_end_before_its_writes_where_synchronising_keeps_failing)
+{
+    request copy = scattered_load(4, KIB);
+    for (int64_t refused_queries = 0; refused_queries <= 5; refused_queries += 5) {
+        stall_stream(rig.stream, 30);
+        fake.fail_call("cuStreamQuery", 1, refused_queries, UNKNOWN_ERROR);
+        assert_status(kvf_ticket_wait(submit_unreported(&copy), PATIENCE), KVF_ERROR_DRIVER);
+        assert_cuda(cuda.cuStreamQuery(rig.stream));
+    }
+}
+
+TEST(a_driver_that_says_nothing_about_a_stream_has_lost_its_device)
+{
+    request copy = scattered_load(4, KIB);
+    fake.fail_call("cuStreamQuery", 1, INT32_MAX, UNKNOWN_ERROR);
+    assert_error(kvf_ticket_wait(submit_unreported(&copy), PATIENCE), KVF_ERROR_DEVICE_LOST,
+                 "whether a stream is busy");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -477,6 +507,8 @@ int main(void)
         CASE(any_one_driver_call_of_the_set_up_may_fail),
         CASE(any_one_driver_call_of_the_tear_down_may_fail),
         CASE(a_lost_device_is_fatal_and_releases_every_waiter),
+        CASE(a_ticket_does_not_end_before_its_writes_where_synchronising_keeps_failing),
+        CASE(a_driver_that_says_nothing_about_a_stream_has_lost_its_device),
     };
     return run_suite("driver_faults", FAKE_DRIVER, tests, COUNT_OF(tests));
 }

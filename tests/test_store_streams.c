@@ -72,7 +72,7 @@ static void expect_copy(const bench *on, uint64_t count)
 static void fill_in_stream(const model_pool *pool, unsigned char byte, void *stream)
 {
     buffer *memory = pool->buffers[0];
-    assert_cuda(extra.cuMemsetD8Async(memory->address, byte, memory->bytes, stream));
+    assert_cuda(cuda.cuMemsetD8Async(memory->address, byte, memory->bytes, stream));
     memset(memory->model, byte, memory->bytes);
 }
 

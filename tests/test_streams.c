@@ -8,7 +8,7 @@ enum { CAPTURE_GLOBAL = 0 };
 
 static void fill_in_stream(buffer *target, unsigned char byte, void *stream)
 {
-    assert_cuda(extra.cuMemsetD8Async(target->address, byte, target->bytes, stream));
+    assert_cuda(cuda.cuMemsetD8Async(target->address, byte, target->bytes, stream));
 }
 
 /* So that later work overtakes a copy that it does not wait for. */

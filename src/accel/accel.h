@@ -63,6 +63,7 @@ typedef struct kvf_accel_ops {
     void (*stream_destroy)(kvf_accel *accel, void *stream);
     /* Refuses a caller's stream that is capturing, or belongs elsewhere. */
     kvf_status (*stream_check)(kvf_accel *accel, int device, void *stream);
+    /* Whatever it returns, the stream's work has ended or the device is lost. */
     kvf_status (*stream_synchronize)(kvf_accel *accel, void *stream);
     /* KVF_ERROR_DEVICE_LOST, or KVF_OK whether or not the stream is busy. */
     kvf_status (*stream_health)(kvf_accel *accel, void *stream);
@@ -73,6 +74,8 @@ typedef struct kvf_accel_ops {
     kvf_status (*copy)(kvf_accel *accel, const kvf_pieces *pieces, size_t index, void *stream);
     /* KVF_ERROR_UNAVAILABLE: nothing was enqueued, so use `copy`. */
     kvf_status (*copy_batch)(kvf_accel *accel, const kvf_pieces *pieces, void *stream);
+    /* Of device memory. Only cuFile needs it, so it may be NULL. */
+    kvf_status (*zero)(kvf_accel *accel, kvf_range range, void *stream);
     kvf_status (*launch)(kvf_accel *accel, int device, kvf_kernel_launch *launch, uint32_t blocks,
                          void *stream);
     /* The stream stores `value`, or stands still until the flag has reached it. */
@@ -88,6 +91,16 @@ struct kvf_accel {
     const char *no_kernels, *no_batch; /* why, or NULL */
     bool null_stream_batches;          /* the batch call accepts the null stream */
 };
+
+/* For calls that change nothing when they fail, and whose callers have no way to report that. */
+#define KVF_ACCEL_TRIES 8
+
+typedef kvf_status (*kvf_stream_call)(kvf_accel *accel, void *stream);
+
+/* A stream_synchronize from the vendor's own `wait`, which may fail early, and its `query`, which
+ * gives KVF_PENDING for a busy stream. A driver that answers neither has lost its device. */
+kvf_status kvf_accel_drain(kvf_accel *accel, void *stream, kvf_stream_call wait,
+                           kvf_stream_call query);
 
 kvf_status kvf_cuda_open(kvf_accel **accel);
 kvf_status kvf_ascend_open(kvf_accel **accel);

@@ -126,6 +126,12 @@ kvf_status kvf_cufile_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream)
                                                         feed->ring.slots * feed->ring.slot_bytes, 0)
                                     .error == 0;
     }
+    /* A read that fails is known only afterwards, and the slot holds another request's bytes. */
+    if (hop->ring_side == KVF_DST) {
+        kvf_accel *accel = feed->device->accel;
+        kvf_range slot = {hop->ring, hop->ring + feed->ring.frame_bytes};
+        KVF_TRY(accel->ops->zero(accel, slot, stream));
+    }
     return kvf_walk(hop, enqueue_piece, &(enqueuer){feed, stream});
 }
 

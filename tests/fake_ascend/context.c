@@ -120,7 +120,7 @@ int aclrtGetCurrentContext(void **context)
 
 int aclrtSetCurrentContext(void *context)
 {
-    FAKE_CALL(CALL_RELEASES);
+    FAKE_CALL(0);
     if ((uintptr_t)context - (uintptr_t)contexts >= sizeof contexts) {
         return fake_acl_misuse(ACL_INVALID_PARAM, "not a context");
     }

@@ -13,7 +13,6 @@
     X(cuMemFreeHost, 2000, (void *address))                                                        \
     X(cuMemHostGetDevicePointer, 3020, (uint64_t * alias, void *address, unsigned flags))          \
     X(cuMemcpy, 4000, (uint64_t dst, uint64_t src, size_t bytes))                                  \
-    X(cuMemsetD8Async, 3020, (uint64_t dst, unsigned char byte, size_t bytes, void *stream))       \
     X(cuStreamCreate, 2000, (void **stream, unsigned flags))                                       \
     X(cuStreamBeginCapture, 10010, (void *stream, int mode))                                       \
     X(cuStreamEndCapture, 10000, (void *stream, void **graph))                                     \

@@ -122,6 +122,7 @@ void *translate_to_ascend(const char *library_name)
                              .cuMemHostRegister = register_memory,
                              .cuMemHostUnregister = acl.aclrtHostUnregister,
                              .cuMemcpyAsync = copy,
+                             .cuMemsetD8Async = fill,
                              .cuStreamDestroy = acl.aclrtDestroyStream,
                              .cuStreamSynchronize = synchronize,
                              .cuStreamWaitValue32 = hold};
@@ -130,7 +131,6 @@ void *translate_to_ascend(const char *library_name)
                           .cuMemHostAlloc = allocate_pinned,
                           .cuMemFreeHost = acl.aclrtFreeHost,
                           .cuMemHostGetDevicePointer = alias_of,
-                          .cuMemsetD8Async = fill,
                           .cuStreamCreate = create_stream,
                           .cuStreamBeginCapture = acl_extra.aclmdlRICaptureBegin,
                           .cuStreamEndCapture = acl_extra.aclmdlRICaptureEnd,

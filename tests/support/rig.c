@@ -208,7 +208,7 @@ static bool warm_up(void)
     uint64_t memory = 0;
     int error = cuda.cuMemAlloc(&memory, 2 * MIB);
     for (uint64_t bytes = 8; error == 0 && bytes <= MIB; bytes *= 16) {
-        error = extra.cuMemsetD8Async(memory, 0, bytes, rig.side_stream) |
+        error = cuda.cuMemsetD8Async(memory, 0, bytes, rig.side_stream) |
                 cuda.cuMemcpyAsync(memory + MIB, memory, bytes, rig.side_stream);
     }
     return (error | cuda.cuStreamSynchronize(rig.side_stream) | cuda.cuMemFree(memory)) == 0;

@@ -4,7 +4,6 @@
 
 #include "accel/ascend/memory.h"
 #include "accel/ascend/relay.h"
-#include "host/thread.h"
 
 /* A stream stores a number by copying it from a list of all numbers on the device. */
 #define NUMBERS ((uint64_t)UINT16_MAX + 1)
@@ -57,6 +56,16 @@ static kvf_status entered_device(kvf_accel *accel, ascend_device **device)
     return KVF_OK;
 }
 
+/* What frees memory, or gives a thread its context back, cannot give up at the first refusal. */
+static int set_context(kvf_accel *accel, void *context)
+{
+    int error = acl_of(accel)->aclrtSetCurrentContext(context);
+    for (int i = 1; i < KVF_ACCEL_TRIES && error != KVF_ACL_SUCCESS; i++) {
+        error = acl_of(accel)->aclrtSetCurrentContext(context);
+    }
+    return error;
+}
+
 static kvf_status enter(kvf_accel *accel, int device, void **previous)
 {
     void *context = self_of(accel)->devices[device].context;
@@ -65,34 +74,37 @@ static kvf_status enter(kvf_accel *accel, int device, void **previous)
     if (context == NULL) {
         return kvf_fail(KVF_ERROR_DRIVER, "device %d did not start", device);
     }
-    return current == context ? KVF_OK : CALL(aclrtSetCurrentContext, context);
+    return current == context
+               ? KVF_OK
+               : kvf_acl_check("aclrtSetCurrentContext", set_context(accel, context));
 }
 
 /* CANN cannot take a context away, so a thread that had none keeps ours. */
 static void leave(kvf_accel *accel, void *previous)
 {
     if (previous != NULL) {
-        acl_of(accel)->aclrtSetCurrentContext(previous);
+        set_context(accel, previous);
     }
 }
 
-static bool is_busy(kvf_accel *accel, void *stream)
-{
-    int busy = 0;
-    int error;
-    RELAXED(error = acl_of(accel)->aclrtStreamQuery(stream, &busy));
-    return error == KVF_ACL_SUCCESS && busy != 0;
-}
-
-/* CANN frees memory without waiting for the copies that use it, so a failure must wait too. */
-static kvf_status stream_synchronize(kvf_accel *accel, void *stream)
+static kvf_status wait_for_stream(kvf_accel *accel, void *stream)
 {
     kvf_status status;
     RELAXED(status = CALL(aclrtSynchronizeStream, stream));
-    for (int64_t since = kvf_now(); status != KVF_OK && is_busy(accel, stream);) {
-        kvf_pause(since, 0);
-    }
     return status;
+}
+
+static kvf_status query_stream(kvf_accel *accel, void *stream)
+{
+    int busy = 0;
+    kvf_status status;
+    RELAXED(status = CALL(aclrtStreamQuery, stream, &busy));
+    return status == KVF_OK && busy != 0 ? KVF_PENDING : status;
+}
+
+static kvf_status stream_synchronize(kvf_accel *accel, void *stream)
+{
+    return kvf_accel_drain(accel, stream, wait_for_stream, query_stream);
 }
 
 static kvf_status upload_numbers(kvf_accel *accel, uint64_t address, kvf_range pinned)
@@ -164,7 +176,7 @@ static kvf_status attach(kvf_accel *accel, int ordinal, const char **no_kernels)
 static void stop_device(kvf_accel *accel, int ordinal)
 {
     ascend_device *device = &self_of(accel)->devices[ordinal];
-    acl_of(accel)->aclrtSetCurrentContext(device->context);
+    set_context(accel, device->context);
     kvf_relays_close(&device->relays);
     kvf_acl_release(&self_of(accel)->memory, device->numbers);
     acl_of(accel)->aclrtResetDevice(ordinal); /* counted: it ends only our share */
@@ -261,16 +273,6 @@ static void stream_destroy(kvf_accel *accel, void *stream)
     acl_of(accel)->aclrtDestroyStream(stream);
 }
 
-static kvf_status query(kvf_accel *accel, void *stream)
-{
-    int busy = 0;
-    kvf_status status = KVF_OK;
-    if (stream != NULL) {
-        RELAXED(status = CALL(aclrtStreamQuery, stream, &busy));
-    }
-    return status;
-}
-
 static kvf_status stream_check(kvf_accel *accel, int device, void *stream)
 {
     (void)device;
@@ -284,12 +286,13 @@ static kvf_status stream_check(kvf_accel *accel, int device, void *stream)
     if (capturing != 0) {
         return kvf_fail(KVF_ERROR_CAPTURE, "stream %p is part of a graph capture", stream);
     }
-    return query(accel, stream);
+    kvf_status status = stream != NULL ? query_stream(accel, stream) : KVF_OK;
+    return status == KVF_PENDING ? KVF_OK : status;
 }
 
 static kvf_status stream_health(kvf_accel *accel, void *stream)
 {
-    return query(accel, stream) == KVF_ERROR_DEVICE_LOST ? KVF_ERROR_DEVICE_LOST : KVF_OK;
+    return query_stream(accel, stream) == KVF_ERROR_DEVICE_LOST ? KVF_ERROR_DEVICE_LOST : KVF_OK;
 }
 
 static kvf_status event_create(kvf_accel *accel, void **event)

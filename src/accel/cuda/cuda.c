@@ -92,9 +92,6 @@ static int exchange_capture_mode(kvf_accel *accel, int mode)
         exchange_capture_mode(accel, previous_mode);                                               \
     } while (0)
 
-/* For calls that change nothing when they fail, and whose callers have no way to report that. */
-enum { TRIES = 8 };
-
 static kvf_status try_to_enter(kvf_accel *accel, int device, void **previous)
 {
     void *context = device_of(accel, device)->context;
@@ -110,7 +107,8 @@ static kvf_status try_to_enter(kvf_accel *accel, int device, void **previous)
 static kvf_status enter(kvf_accel *accel, int device, void **previous)
 {
     kvf_status status = try_to_enter(accel, device, previous);
-    for (int i = 1; i < TRIES && status != KVF_OK && status != KVF_ERROR_DEVICE_LOST; i++) {
+    for (int i = 1; i < KVF_ACCEL_TRIES && status != KVF_OK && status != KVF_ERROR_DEVICE_LOST;
+         i++) {
         status = try_to_enter(accel, device, previous);
     }
     return status;
@@ -258,7 +256,7 @@ static kvf_region locate(kvf_accel *accel, uint64_t address, bool with_alias)
     kvf_region pageable = {.kind = KVF_PAGEABLE, .device = -1};
     /* Pageable memory is no error to this call, and a refusal must not pass for it lightly. */
     bool answered = false;
-    for (int i = 0; i < TRIES && !answered; i++) {
+    for (int i = 0; i < KVF_ACCEL_TRIES && !answered; i++) {
         answered = driver_of(accel)->cuPointerGetAttributes(with_alias ? 5 : 4, names, values,
                                                             address) == KVF_CU_SUCCESS;
     }
@@ -342,18 +340,28 @@ static kvf_status stream_check(kvf_accel *accel, int device, void *stream)
     return KVF_OK;
 }
 
-static kvf_status stream_synchronize(kvf_accel *accel, void *stream)
+static kvf_status wait_for_stream(kvf_accel *accel, void *stream)
 {
     kvf_status status;
     RELAXED(status = CALL(cuStreamSynchronize, stream));
     return status;
 }
 
-static kvf_status stream_health(kvf_accel *accel, void *stream)
+static kvf_status query_stream(kvf_accel *accel, void *stream)
 {
     int error;
     RELAXED(error = driver_of(accel)->cuStreamQuery(stream));
-    return is_fatal(error) ? check(accel, "cuStreamQuery", error) : KVF_OK;
+    return error == KVF_CU_NOT_READY ? KVF_PENDING : check(accel, "cuStreamQuery", error);
+}
+
+static kvf_status stream_synchronize(kvf_accel *accel, void *stream)
+{
+    return kvf_accel_drain(accel, stream, wait_for_stream, query_stream);
+}
+
+static kvf_status stream_health(kvf_accel *accel, void *stream)
+{
+    return query_stream(accel, stream) == KVF_ERROR_DEVICE_LOST ? KVF_ERROR_DEVICE_LOST : KVF_OK;
 }
 
 static kvf_status event_create(kvf_accel *accel, void **event)
@@ -390,6 +398,11 @@ static kvf_status copy_batch(kvf_accel *accel, const kvf_pieces *pieces, void *s
                                             pieces->bytes, pieces->count, stream);
     kvf_status status = check(accel, "cuMemcpyBatchAsync", error);
     return error == KVF_CU_NOT_SUPPORTED ? KVF_ERROR_UNAVAILABLE : status;
+}
+
+static kvf_status zero(kvf_accel *accel, kvf_range range, void *stream)
+{
+    return CALL(cuMemsetD8Async, range.start, 0, range.end - range.start, stream);
 }
 
 static kvf_status launch(kvf_accel *accel, int ordinal, kvf_kernel_launch *parameter,
@@ -438,6 +451,7 @@ static const kvf_accel_ops cuda_ops = {
     .event_wait = event_wait,
     .copy = copy,
     .copy_batch = copy_batch,
+    .zero = zero,
     .launch = launch,
     .signal = signal_flag,
     .park = park,

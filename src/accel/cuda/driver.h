@@ -75,6 +75,7 @@ _Static_assert(sizeof(kvf_cu_copy_attributes) == 24, "CUmemcpyAttributes");
     X(cuMemHostRegister, 6050, (void *address, size_t bytes, unsigned flags))                      \
     X(cuMemHostUnregister, 4000, (void *address))                                                  \
     X(cuMemcpyAsync, 4000, (uint64_t dst, uint64_t src, size_t bytes, void *stream))               \
+    X(cuMemsetD8Async, 3020, (uint64_t dst, unsigned char byte, size_t bytes, void *stream))       \
     X(cuStreamCreateWithPriority, 5050, (void **stream, unsigned flags, int priority))             \
     X(cuStreamDestroy, 4000, (void *stream))                                                       \
     X(cuStreamQuery, 2000, (void *stream))                                                         \
