@@ -11,16 +11,32 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* ---- The machine's NUMA layout is played by wrappers ---- */
+/* ---- The machine's NUMA layout and its cgroups are played by wrappers ---- */
 
 static struct {
     bool pretend, forbid;
     uint64_t nodes, bytes;
 } numa;
 
+/* Paths and their contents in turn, up to a NULL. */
+static const char *const *cgroup_files;
+
+static FILE *open_cgroup_file(const char *path)
+{
+    for (const char *const *file = cgroup_files; *file != NULL; file += 2) {
+        if (strcmp(file[0], path) == 0) {
+            return fmemopen((void *)file[1], strlen(file[1]), "r");
+        }
+    }
+    return NULL;
+}
+
 WRAPPED(FILE *, fopen64, (const char *path, const char *mode))
 {
     static char node[] = "1\n";
+    if (cgroup_files != NULL && strstr(path, "/cgroup") != NULL) {
+        return open_cgroup_file(path);
+    }
     bool played = numa.pretend && strstr(path, "/numa_node") != NULL;
     return played ? fmemopen(node, 2, "r") : __real_fopen64(path, mode);
 }
@@ -40,6 +56,7 @@ static void stop_pretending(void *unused)
 {
     (void)unused;
     memset(&numa, 0, sizeof numa);
+    cgroup_files = NULL;
 }
 
 /* ---- Helpers ---- */
@@ -169,7 +186,7 @@ TEST(what_the_caller_pinned_is_never_unpinned)
     assert_true(is_pinned(base + 2 * MIB));
 }
 
-TEST(a_range_pinned_by_two_pools_still_works_when_the_first_closes)
+TEST(a_range_pinned_by_two_pools_stays_pinned_until_the_last_closes)
 {
     model_pool *first = flat_pool(MIB, 64 * KIB);
     model_pool second = *first;
@@ -179,10 +196,40 @@ TEST(a_range_pinned_by_two_pools_still_works_when_the_first_closes)
     load.options.route = context_info().no_kernels == NULL ? KVF_ROUTE_KERNEL : KVF_ROUTE_DMA;
     stall_stream(rig.stream, 10);
     kvf_ticket *ticket = start(&load);
+    int64_t registrations = rig.is_fake ? fake.calls("cuMemHostRegister") : 0;
     assert_ok(kvf_pool_close(rig.context, first->handle));
+    assert_true(!rig.is_fake || fake.calls("cuMemHostRegister") == registrations);
     assert_finishes(ticket);
     assert_pool(load.dst);
     assert_both_ways(load);
+    assert_int_equal(pool_info(&second).pinned_items, 16);
+    assert_int_equal(counter("fallback_pageable"), 0);
+    assert_ok(kvf_pool_close(rig.context, second.handle));
+    assert_false(is_pinned(second.buffers[0]->address));
+    assert_int_equal(counter("pinned_bytes"), 0);
+}
+
+/* The caller may free the rest once the first pool has closed. */
+TEST(a_pool_in_part_of_anothers_registration_keeps_only_its_part_or_says_that_it_lost_it)
+{
+    for (int refused = 0; refused <= rig.is_fake; refused++) {
+        model_pool *whole = flat_pool(MIB, 64 * KIB);
+        model_pool part = *whole;
+        part.items = 4;
+        pool_open(whole, KVF_POOL_PIN);
+        pool_open(&part, KVF_POOL_PIN);
+        if (refused) {
+            fake.fail_call("cuMemHostRegister", 1, 1, KVF_CU_OUT_OF_MEMORY);
+        }
+        assert_ok(kvf_pool_close(rig.context, whole->handle));
+        assert_false(is_pinned(whole->buffers[0]->address + 256 * KIB));
+        assert_int_equal(counter("pinned_bytes"), refused ? 0 : 256 * KIB);
+        assert_int_equal(counter("fallback_pin_stopped"), refused);
+        assert_int_equal(pool_info(&part).pinned_items, refused ? 0 : 4);
+        request load = whole_copy(pool_new(ON_DEVICE, 4, 1, 64 * KIB), &part);
+        assert_int_equal(assert_copy(&load) == KVF_ROUTE_CPU, refused);
+        assert_ok(kvf_pool_close(rig.context, part.handle));
+    }
 }
 
 TEST(planes_that_share_pages_can_be_pinned)
@@ -388,6 +435,46 @@ TEST(pinning_a_read_only_mapping_does_not_crash)
     assert_int_equal(counter("pinned_bytes"), status == KVF_OK ? 8 * MIB : 0);
 }
 
+TEST(a_base_table_in_pinned_memory_is_read_where_the_device_maps_it)
+{
+    need_kernels();
+    if (rig.is_fake) {
+        fake.set("aliases", 1);
+    }
+    for (memory_kind kind = PINNED; kind <= ON_DEVICE; kind += ON_DEVICE - PINNED) {
+        buffer *table = buffer_new(PAGEABLE, 4 * KIB);
+        pin(table->address, table->bytes);
+        model_pool *pool = pool_describe(kind, 8, 3, KIB);
+        assert_ok(pool_try_open(pool, 0, table));
+        assert_in_range(pool_info(pool).planes[0].base_entry - table->address, 0, 16);
+        assert_both_ways(whole_copy(pool_new(ON_DEVICE, 8, 3, KIB), pool));
+    }
+}
+
+TEST(a_pool_that_the_cgroup_could_not_hold_is_refused)
+{
+    static const char *const machines[][10] = {
+        {"/proc/self/cgroup", "0::/\n", "/sys/fs/cgroup/memory.max", "8388608\n"},
+        {"/proc/self/cgroup", "0::/pod/job\n", "/sys/fs/cgroup/pod/job/memory.max", "max\n",
+         "/sys/fs/cgroup/pod/memory.max", "8388608\n", "/sys/fs/cgroup/memory.max", "16777216\n"},
+        {"/proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/job\n0::/\n",
+         "/sys/fs/cgroup/memory/other/memory.limit_in_bytes", "4096\n",
+         "/sys/fs/cgroup/memory/job/memory.limit_in_bytes", "8388608\n"},
+        {"/proc/self/cgroup", "4:memory:/docker/hidden\n",
+         "/sys/fs/cgroup/memory/memory.limit_in_bytes", "8388608\n"}};
+    defer(stop_pretending, NULL);
+    model_pool pool = {0};
+    for (size_t i = 0; i < COUNT_OF(machines); i++) {
+        describe_case("machine %zu", i);
+        cgroup_files = machines[i];
+        assert_error(create_host_pool(9, &pool), KVF_ERROR_NO_MEMORY, "cgroup's limit is 8388608");
+        assert_ok(create_host_pool(8, &pool));
+    }
+    cgroup_files = (const char *const[]){NULL};
+    assert_ok(create_host_pool(9, &pool));
+    cgroup_files = NULL;
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -395,7 +482,7 @@ int main(void)
         CASE(write_back_does_not_fault_where_device_aliases_differ_from_host_addresses),
         CASE(a_failed_registration_is_reported_now_and_undone),
         CASE(what_the_caller_pinned_is_never_unpinned),
-        CASE(a_range_pinned_by_two_pools_still_works_when_the_first_closes),
+        CASE(a_range_pinned_by_two_pools_stays_pinned_until_the_last_closes),
         CASE(planes_that_share_pages_can_be_pinned),
         CASE(a_pool_that_shares_a_page_with_the_callers_registration_works),
         CASE(a_pool_may_lie_in_hundreds_of_registrations),
@@ -408,6 +495,9 @@ int main(void)
         CASE(a_pool_can_be_closed_while_it_grows),
         CASE(created_pools_copy_both_ways),
         CASE(pinning_a_read_only_mapping_does_not_crash),
+        CASE(a_pool_in_part_of_anothers_registration_keeps_only_its_part_or_says_that_it_lost_it),
+        CASE(a_base_table_in_pinned_memory_is_read_where_the_device_maps_it),
+        CASE(a_pool_that_the_cgroup_could_not_hold_is_refused),
     };
     return run_suite("pinning", ANY_DRIVER, tests, COUNT_OF(tests));
 }

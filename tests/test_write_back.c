@@ -1,4 +1,4 @@
-/* A file system may accept a write, and meet the drive only at a later sync or close. */
+/* A file system may accept a write, and meet the drive only at a later sync or close, or never. */
 #include "support/disk.h"
 #include "support/model.h"
 
@@ -72,6 +72,53 @@ IO_TEST(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync)
     assert_int_equal(disk_seen().writes_without_dsync, 0);
 }
 
+enum { COPIES = 12, ITEMS = 128, ITEM_BYTES = 16384 };
+
+static request direct_copy(bool writes)
+{
+    model_pool *file = pool_describe(IN_FILE, ITEMS, 1, ITEM_BYTES);
+    pool_open(file, KVF_POOL_DIRECT);
+    model_pool *memory = pool_new(PAGEABLE, ITEMS, 1, ITEM_BYTES);
+    request copy = writes ? whole_copy(file, memory) : whole_copy(memory, file);
+    copy.options.io = KVF_IO_THREADS;
+    return copy;
+}
+
+/* Each stalled copy asks for a quarter of the threads. The last ones come after all are taken. */
+TEST(a_copy_passes_stalled_ones_that_hold_every_worker_of_its_kind)
+{
+    for (int writes = 0; writes <= 1; writes++) {
+        request stalled = direct_copy(writes);
+        request healthy = direct_copy(writes);
+        model_pool *file = writes ? stalled.dst : stalled.src;
+        if (!pool_info(file).direct) {
+            skip();
+        }
+        int64_t *apart = scratch(ITEMS / 2 * sizeof *apart);
+        for (int64_t i = 0; i < ITEMS / 2; i++) {
+            apart[i] = 2 * i;
+        }
+        stalled.count = ITEMS / 2;
+        stalled.dst_ids.values = stalled.src_ids.values = apart;
+        disk_inject((disk_fault){.file = file->buffers[0], .writes = writes, .stalls = true});
+        for (int i = 0; i < COPIES; i++) {
+            /* Another pool over the same bytes, so that no copy waits for an earlier one. */
+            if (writes) {
+                pool_open(file, KVF_POOL_DIRECT);
+            } else {
+                stalled.dst = pool_new(PAGEABLE, ITEMS, 1, ITEM_BYTES);
+            }
+            kvf_ticket_release(start(&stalled));
+        }
+        await(disk_seen().stalled >= (writes ? 128 : 256));
+        assert_copy(&healthy);
+        assert_int_equal(counter("in_flight"), COPIES);
+        disk_heal();
+        assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
+        assert_pool(stalled.dst);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -79,6 +126,7 @@ int main(void)
         IO_CASES(an_error_at_the_close_of_our_descriptor_fails_the_write),
         IO_CASES(a_close_that_stalls_holds_up_no_other_copy),
         IO_CASES(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync),
+        CASE(a_copy_passes_stalled_ones_that_hold_every_worker_of_its_kind),
     };
     return run_suite("write_back", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -151,6 +151,7 @@ static void init_state(kvf_context *context)
     context->holders = 1;
     pthread_mutex_init(&context->lock, NULL);
     pthread_mutex_init(&context->attach_lock, NULL);
+    pthread_mutex_init(&context->pinning_lock, NULL);
     kvf_condition_init(&context->changed);
     kvf_condition_init(&context->monitor_wake);
     TAILQ_INIT(&context->jobs);
@@ -160,9 +161,10 @@ static void init_state(kvf_context *context)
     /* Handles start at a place of their own, which tells another context's pools from ours. */
     uint64_t scattered = ((uintptr_t)context ^ (uint64_t)kvf_now()) * 0x9e3779b97f4a7c15u;
     context->first_handle = context->next_handle = (scattered >> 2) + 1;
-    kvf_workers_init(&context->workers[KVF_COPYING], "kvf-copy", context->settings.cpu_threads);
-    kvf_workers_init(&context->workers[KVF_READING], "kvf-read", MAX_READ_THREADS);
-    kvf_workers_init(&context->workers[KVF_WRITING], "kvf-write", MAX_WRITE_THREADS);
+    kvf_workers_init(&context->workers[KVF_COPYING], "kvf-copy", context->settings.cpu_threads,
+                     false);
+    kvf_workers_init(&context->workers[KVF_READING], "kvf-read", MAX_READ_THREADS, true);
+    kvf_workers_init(&context->workers[KVF_WRITING], "kvf-write", MAX_WRITE_THREADS, true);
     kvf_watcher_init(&context->watcher);
     kvf_io_init(&context->io);
 }
@@ -193,6 +195,7 @@ void kvf_context_drop(kvf_context *context)
     kvf_memory_unmap(context->fork_page);
     pthread_cond_destroy(&context->monitor_wake);
     pthread_cond_destroy(&context->changed);
+    pthread_mutex_destroy(&context->pinning_lock);
     pthread_mutex_destroy(&context->attach_lock);
     pthread_mutex_destroy(&context->lock);
     free(context);

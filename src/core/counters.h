@@ -25,7 +25,7 @@
     X(NO_BATCH, "fallback_no_batch", "no batch copy call, so pieces are enqueued one by one")      \
     X(STAGING_BUSY, "fallback_staging_busy", "no staging ring was free for a stream")              \
     X(UNBOUND, "fallback_numa_unbound", "host memory could not be bound to the device's node")     \
-    X(PIN_STOPPED, "fallback_pin_stopped", "a growing pool stays pinned in part")                  \
+    X(PIN_STOPPED, "fallback_pin_stopped", "a pool stays pinned in part")                          \
     X(BUFFERED, "fallback_buffered", "O_DIRECT does not work, so the page cache is used")          \
     X(SPARSE, "fallback_sparse", "fallocate does not work, so a file is left sparse")              \
     X(BOUNCE, "fallback_unaligned", "direct I/O is not aligned, so it goes through a buffer")      \

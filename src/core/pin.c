@@ -71,15 +71,21 @@ void kvf_pinned_destroy(kvf_device *device, kvf_pinned *pinned)
     *pinned = (kvf_pinned){0};
 }
 
-/* Pins a front part of `range` and moves its start past that part. The driver does not say where
- * the caller's next registration begins, so the part is halved until it stops short of it. */
-static kvf_status pin_front(kvf_device *device, kvf_pins *pins, kvf_range *range)
+static kvf_status reserve_one(kvf_pins *pins)
 {
     kvf_range *ranges = realloc(pins->ranges, (pins->count + 1) * sizeof *ranges);
     if (ranges == NULL) {
         return kvf_out_of_memory("the list of registrations");
     }
     pins->ranges = ranges;
+    return KVF_OK;
+}
+
+/* Pins a front part of `range` and moves its start past that part. The driver does not say where
+ * the caller's next registration begins, so the part is halved until it stops short of it. */
+static kvf_status pin_front(kvf_device *device, kvf_pins *pins, kvf_range *range)
+{
+    KVF_TRY(reserve_one(pins));
     uint64_t page = kvf_page_bytes();
     uint64_t limit = kvf_round_down(range->start + device->context->settings.pin_chunk_bytes, page);
     kvf_range part = {range->start, kvf_min(range->end, limit)};
@@ -116,6 +122,19 @@ kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range)
         }
     }
     return KVF_OK;
+}
+
+void kvf_pins_hand_over(kvf_pins *to, kvf_pins *from, kvf_range within)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < from->count; i++) {
+        if (kvf_range_holds(within, from->ranges[i]) && reserve_one(to) == KVF_OK) {
+            to->ranges[to->count++] = from->ranges[i];
+        } else {
+            from->ranges[kept++] = from->ranges[i];
+        }
+    }
+    from->count = kept;
 }
 
 void kvf_pins_undo(kvf_device *device, kvf_pins *pins)

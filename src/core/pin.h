@@ -27,6 +27,8 @@ typedef struct kvf_pins {
 
 /* Pins, in bounded chunks, whatever of the range is not pinned yet. */
 kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range);
+/* Moves the registrations that lie within the range, as far as memory allows. */
+void kvf_pins_hand_over(kvf_pins *to, kvf_pins *from, kvf_range within);
 void kvf_pins_undo(kvf_device *device, kvf_pins *pins);
 
 #endif

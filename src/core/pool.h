@@ -29,6 +29,8 @@ struct kvf_pool_state {
     kvf_range memory; /* what the pool allocated, on the host or the device */
     int numa_node;
     kvf_pins pins;
+    bool pins_borrowed; /* so it is in the context's list of such pools */
+    LIST_ENTRY(kvf_pool_state) pinning_link;
     uint64_t capacity; /* in items, for the grower, which starts before the layout is made */
     _Atomic uint64_t pinned_items;
     pthread_t grower;
@@ -63,6 +65,11 @@ void kvf_pool_release_memory(kvf_pool_state *pool);
 
 /* How the entered device reaches the whole of a host pool. */
 kvf_reach kvf_pool_reach(kvf_pool_state *pool, kvf_probe *probe, int device);
+
+/* pool_pins.c: borrowed memory stays pinned while any pool that asked for that is open. The second
+ * also undoes the registrations of a pool's own memory. The device must be entered. */
+kvf_status kvf_pool_pin(kvf_pool_state *pool, kvf_device *device);
+void kvf_pool_unpin(kvf_pool_state *pool, kvf_device *device);
 
 /* pool_file.c */
 kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc,

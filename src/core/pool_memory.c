@@ -1,9 +1,10 @@
-/* Pools in host or device memory: checking what is borrowed, allocating, pinning and growing. */
+/* Pools in host or device memory: checking what is borrowed, allocating and growing. */
 #include <inttypes.h>
 
 #include "core/device.h"
 #include "core/pool.h"
 #include "core/sort.h"
+#include "host/limit.h"
 #include "host/memory.h"
 
 static kvf_status check_table_entries(kvf_pool_state *pool, kvf_probe *probe)
@@ -48,19 +49,17 @@ static kvf_status check_memory(kvf_pool_state *pool)
     return check_table_entries(pool, &probe);
 }
 
-static kvf_status pin_extents(kvf_pool_state *pool, kvf_device *device)
+/* Kernels find a table in pinned memory where the device has mapped it. */
+static void translate_table_entries(kvf_pool_state *pool)
 {
-    for (size_t i = 0; i < pool->layout.extent_count; i++) {
-        kvf_range extent = pool->layout.extents[i];
-        /* Planes that share a page must share a registration. */
-        while (i + 1 < pool->layout.extent_count &&
-               pool->layout.extents[i + 1].start < kvf_round_up(extent.end, kvf_page_bytes())) {
-            extent.end = pool->layout.extents[++i].end;
-        }
-        KVF_TRY(kvf_pins_add(device, &pool->pins, extent));
+    kvf_probe probe;
+    kvf_probe_init(&probe, pool->context->accel, true);
+    for (uint32_t i = 0; i < pool->layout.plane_count; i++) {
+        uint64_t *entry = &pool->layout.views[i].entry;
+        uint64_t alias = *entry != 0 ? kvf_probe_locate(&probe, *entry).alias : 0;
+        *entry += alias;
+        pool->table_on_device |= alias != 0;
     }
-    pool->pinned_items = pool->layout.items;
-    return KVF_OK;
 }
 
 kvf_status kvf_pool_borrow(kvf_pool_state *pool, const kvf_pool_desc *desc)
@@ -81,7 +80,8 @@ kvf_status kvf_pool_borrow(kvf_pool_state *pool, const kvf_pool_desc *desc)
     KVF_TRY(kvf_device_enter(context, pool->device >= 0 ? pool->device : desc->device, &device,
                              &previous));
     pool->device = device->ordinal;
-    kvf_status status = pin ? pin_extents(pool, device) : KVF_OK;
+    translate_table_entries(pool);
+    kvf_status status = pin ? kvf_pool_pin(pool, device) : KVF_OK;
     kvf_device_leave(device, previous);
     return status;
 }
@@ -220,7 +220,7 @@ void kvf_pool_release_memory(kvf_pool_state *pool)
         kvf_accel *accel = device->accel;
         void *previous = NULL;
         bool entered = accel->ops->enter(accel, device->ordinal, &previous) == KVF_OK;
-        kvf_pins_undo(device, &pool->pins);
+        kvf_pool_unpin(pool, device);
         if (pool->place == KVF_DEVICE && pool->memory.start != 0) {
             accel->ops->release(accel, pool->memory.start);
         } else if (pool->memory.start != 0 && accel->ops->release_pinned != NULL) {

@@ -178,6 +178,7 @@ static void run_shift(kvf_errand *errand)
     kvf_work *work = (kvf_work *)errand;
     kvf_shift shift = {.job = work->job};
     work->crew.run(&shift);
+    errand->running--;
     pthread_mutex_lock(&work->lock);
     work->workers--;
     if (carry_on(work)) {
@@ -210,7 +211,7 @@ void kvf_work_start(kvf_work *work)
 
 void kvf_work_run_here(kvf_work *work)
 {
-    work->workers = 1;
+    work->errand.running = work->workers = 1;
     run_shift(&work->errand);
 }
 

@@ -7,7 +7,6 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include "core/error.h"
@@ -118,15 +117,4 @@ void kvf_memory_touch(kvf_range range, uint32_t threads)
     while (started > 0) {
         pthread_join(helpers[--started], NULL);
     }
-}
-
-kvf_status kvf_memory_check_room(uint64_t bytes)
-{
-    struct sysinfo machine;
-    if (sysinfo(&machine) == 0 && bytes > (uint64_t)machine.totalram * machine.mem_unit) {
-        return kvf_fail(KVF_ERROR_NO_MEMORY,
-                        "the pool needs %" PRIu64 " bytes, and the machine has %" PRIu64, bytes,
-                        (uint64_t)machine.totalram * machine.mem_unit);
-    }
-    return KVF_OK;
 }

@@ -18,7 +18,4 @@ bool kvf_memory_prefer_node(kvf_range range, int node);
  * driver, this happens on one thread and under a lock that the whole host shares. */
 void kvf_memory_touch(kvf_range range, uint32_t threads);
 
-/* Refuses a size that the machine could only meet by killing a process. */
-kvf_status kvf_memory_check_room(uint64_t bytes);
-
 #endif

@@ -2,42 +2,15 @@
 
 #include "core/error.h"
 
-static kvf_errand *take_errand(kvf_workers *workers)
-{
-    kvf_errand *errand = TAILQ_FIRST(&workers->queue);
-    if (errand != NULL) {
-        workers->wanted--;
-        TAILQ_REMOVE(&workers->queue, errand, link);
-        if (--errand->wanted > 0) {
-            TAILQ_INSERT_TAIL(&workers->queue, errand, link);
-        }
-    }
-    return errand;
-}
+#define STALL_NS (200 * KVF_MILLISECOND)
 
-static void *work(void *state)
-{
-    kvf_workers *workers = state;
-    pthread_mutex_lock(&workers->lock);
-    while (!workers->stopping) {
-        kvf_errand *errand = take_errand(workers);
-        if (errand == NULL) {
-            pthread_cond_wait(&workers->posted, &workers->lock);
-            continue;
-        }
-        workers->busy++;
-        pthread_mutex_unlock(&workers->lock);
-        errand->run(errand);
-        pthread_mutex_lock(&workers->lock);
-        workers->busy--;
-    }
-    pthread_mutex_unlock(&workers->lock);
-    return NULL;
-}
+static void *work(void *state);
 
 static kvf_status grow_to(kvf_workers *workers, uint32_t threads)
 {
-    while (workers->started < kvf_min(threads, workers->limit)) {
+    /* One more than may be busy, to see the others stall. */
+    uint32_t most = workers->limit + kvf_min(workers->busy_spares + 1, workers->spare_limit);
+    while (workers->started < kvf_min(threads, most)) {
         KVF_TRY(
             kvf_thread_start(&workers->threads[workers->started], workers->name, work, workers));
         workers->started++;
@@ -45,12 +18,73 @@ static kvf_status grow_to(kvf_workers *workers, uint32_t threads)
     return KVF_OK;
 }
 
-void kvf_workers_init(kvf_workers *workers, const char *name, uint32_t limit)
+/* If no more can start, those that run will get to it. */
+static void grow_as_wanted(kvf_workers *workers)
+{
+    (void)grow_to(workers, workers->busy + workers->busy_spares + workers->wanted);
+}
+
+/* Takes one turn of the errand, and releases the lock meanwhile. */
+static void run(kvf_workers *workers, kvf_errand *errand)
+{
+    workers->wanted--;
+    errand->running++;
+    TAILQ_REMOVE(&workers->queue, errand, link);
+    if (--errand->wanted > 0) {
+        TAILQ_INSERT_TAIL(&workers->queue, errand, link);
+    }
+    pthread_mutex_unlock(&workers->lock);
+    errand->run(errand);
+    pthread_mutex_lock(&workers->lock);
+}
+
+/* While errands wait, a worker comes back after each task. If none has, all are stalled. */
+static void stand_by(kvf_workers *workers)
+{
+    bool stalled = kvf_now() - workers->full_since >= STALL_NS;
+    kvf_errand *errand = stalled ? TAILQ_FIRST(&workers->queue) : NULL;
+    while (errand != NULL && errand->running > 0) {
+        errand = TAILQ_NEXT(errand, link);
+    }
+    if (errand == NULL) {
+        kvf_condition_wait(&workers->posted, &workers->lock, kvf_deadline(STALL_NS / 4));
+        return;
+    }
+    workers->busy_spares++;
+    grow_as_wanted(workers);
+    pthread_cond_signal(&workers->posted);
+    run(workers, errand);
+    workers->busy_spares--;
+}
+
+static void *work(void *state)
+{
+    kvf_workers *workers = state;
+    pthread_mutex_lock(&workers->lock);
+    while (!workers->stopping) {
+        if (TAILQ_EMPTY(&workers->queue)) {
+            pthread_cond_wait(&workers->posted, &workers->lock);
+        } else if (workers->busy == workers->limit) {
+            stand_by(workers);
+        } else {
+            if (++workers->busy == workers->limit) {
+                workers->full_since = kvf_now();
+            }
+            run(workers, TAILQ_FIRST(&workers->queue));
+            workers->busy--;
+        }
+    }
+    pthread_mutex_unlock(&workers->lock);
+    return NULL;
+}
+
+void kvf_workers_init(kvf_workers *workers, const char *name, uint32_t limit, bool may_stall)
 {
     workers->name = name;
     workers->limit = (uint32_t)kvf_min(limit, KVF_MAX_WORKERS);
+    workers->spare_limit = may_stall ? KVF_MAX_SPARE_WORKERS : 0;
     pthread_mutex_init(&workers->lock, NULL);
-    pthread_cond_init(&workers->posted, NULL);
+    kvf_condition_init(&workers->posted);
     TAILQ_INIT(&workers->queue);
 }
 
@@ -83,8 +117,7 @@ void kvf_workers_post(kvf_workers *workers, kvf_errand *errand, uint32_t times)
     }
     errand->wanted += times;
     workers->wanted += times;
-    /* If no more can start, those that run will get to it. */
-    (void)grow_to(workers, workers->busy + workers->wanted);
+    grow_as_wanted(workers);
     pthread_mutex_unlock(&workers->lock);
     for (uint32_t i = 0; i < times; i++) {
         pthread_cond_signal(&workers->posted);

@@ -8,27 +8,31 @@
 #include "host/thread.h"
 
 #define KVF_MAX_WORKERS 256
+#define KVF_MAX_SPARE_WORKERS 256
 
 /* Something that several workers may run at once. It must outlive its last run. */
 typedef struct kvf_errand {
     void (*run)(struct kvf_errand *errand);
     uint32_t wanted;
+    _Atomic uint32_t running; /* `run` counts it down, since the errand may be gone afterwards */
     TAILQ_ENTRY(kvf_errand) link;
 } kvf_errand;
 
 typedef struct kvf_workers {
     const char *name;
-    uint32_t limit;
+    uint32_t limit, spare_limit;
     pthread_mutex_t lock;
     pthread_cond_t posted;
     TAILQ_HEAD(, kvf_errand) queue;
     _Atomic uint32_t wanted, busy;
-    uint32_t started;
+    int64_t full_since; /* when `busy` last reached the limit */
+    uint32_t started, busy_spares;
     bool stopping;
-    pthread_t threads[KVF_MAX_WORKERS];
+    pthread_t threads[KVF_MAX_WORKERS + KVF_MAX_SPARE_WORKERS];
 } kvf_workers;
 
-void kvf_workers_init(kvf_workers *workers, const char *name, uint32_t limit);
+/* Where errands `may_stall` and hold all `limit` threads, each that has none gets a spare one. */
+void kvf_workers_init(kvf_workers *workers, const char *name, uint32_t limit, bool may_stall);
 void kvf_workers_stop(kvf_workers *workers);
 
 /* Makes sure of one thread, after which posting cannot fail. */
