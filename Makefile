@@ -2,6 +2,8 @@
 # make run    the benchmark, on this machine (ARGS="..." passes flags)
 # make test   every test; its parts are the test-* targets below
 # make test-engines  the plug-ins, in the engines' released packages (downloads 1 GB once)
+# make test-packages  installs of the wheel, the source package and the git repository
+# make records  renews the records of the ABI and of the public names
 # make lint   clang-format, clang-tidy, ruff and mypy
 # make fuzz   the packed format's CPU codec under libFuzzer, for a minute (needs clang)
 # make wheel  a wheel in dist/
@@ -25,7 +27,7 @@ ctest = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error
 
 .NOTPARALLEL:
 .PHONY: all run install wheel clean fuzz lint lint-c lint-python with-tests test test-c test-release \
-	test-asan test-tsan test-no-kernels test-install test-python site test-engines
+	test-asan test-tsan test-no-kernels test-install test-python site test-engines test-packages records
 
 all:
 	scripts/setup build
@@ -39,11 +41,13 @@ install: all
 
 wheel:
 	scripts/setup wheel
-	$(PYTHON) -m build --wheel --no-isolation -Cbuild-dir=build/wheel
+	rm -f build/wheel/*.whl dist/*.whl
+	$(PYTHON) -m build --wheel --no-isolation -Cbuild-dir=build/wheel --outdir build/wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-test: test-c test-python
+test: test-c test-install test-python
 
-test-c: test-release test-asan test-tsan test-no-kernels test-install
+test-c: test-release test-asan test-tsan test-no-kernels
 
 with-tests:
 	scripts/setup test-c
@@ -66,8 +70,14 @@ test-no-kernels:
 	LD_LIBRARY_PATH=build/$@/fake_cuda build/$@/kvferry info | grep -i nvcc
 	$(call ctest,build/$@) -R example
 
-test-install: with-tests
-	tests/install/run build
+# Here the source package is built without kernels or optimisation, in a fraction of the time.
+test-install: with-tests wheel
+	tests/install/library build
+	CMAKE_ARGS=-DKVF_KERNELS=OFF SKBUILD_CMAKE_BUILD_TYPE=Debug tests/install/packages wheel source
+
+test-packages: wheel
+	scripts/setup test-packages
+	tests/install/packages wheel source git
 
 # The tests run on the wheel, as a user would get it.
 site: with-tests wheel
@@ -82,6 +92,10 @@ test-python: site
 test-engines: site
 	scripts/setup test-engines
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest tests/engines $(ARGS)
+
+records: site
+	scripts/setup test-python
+	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) tests/compatibility/records.py
 
 fuzz:
 	mkdir -p build/fuzz/corpus

@@ -19,7 +19,7 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/kvferry)
 install(TARGETS kvferry kvferry_static EXPORT kvferry)
 install(DIRECTORY include/ TYPE INCLUDE)
 install(EXPORT kvferry NAMESPACE kvferry:: FILE kvferry-targets.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(kvferry-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kvferry-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/kvferry-config.cmake ${PROJECT_BINARY_DIR}/kvferry-config-version.cmake
         DESTINATION ${package_folder})
 
