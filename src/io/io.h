@@ -102,16 +102,16 @@ kvf_status kvf_io_buffer_reserve(kvf_io_buffer *buffer, uint64_t bytes);
 /* Whether the kernel takes the operation as it is. */
 bool kvf_io_op_is_plain(const kvf_io_op *op);
 
-/* Does all of it, at any alignment, or fails. `os_error` is 0 for the end of the file. */
-kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buffer *bounce,
-                           int *os_error);
+/* Does all of it, at any alignment, or fails; at the end of the file, with no errno. Sets `bounced`
+ * if the bytes went through the buffer. */
+kvf_status kvf_io_run(kvf_io_state *io, const kvf_io_op *op, kvf_io_buffer *bounce, bool *bounced);
 kvf_status kvf_io_sync(const kvf_file *file, int *os_error);
 
 /* Closes our descriptor now, unless cuFile knows it. */
 kvf_status kvf_io_finish(kvf_file *file, int *os_error);
 
 /* Sets the last error. */
-kvf_status kvf_io_failure(const kvf_io_op *op, const char *cause);
+kvf_status kvf_io_failure(const kvf_io_op *op, int os_error, const char *cause);
 
 /* ---- uring.c ---- */
 

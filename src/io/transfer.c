@@ -8,7 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/context.h"
+#include "core/error.h"
+#include "io/io.h"
 
 #define END_OF_FILE (-1)
 #define BUFFER_ALIGNMENT (64 * KVF_KIB)
@@ -181,35 +182,32 @@ static const char *name_of(const kvf_file *file, char text[32])
     return file->path != NULL ? file->path : text;
 }
 
-kvf_status kvf_io_failure(const kvf_io_op *op, const char *cause)
+kvf_status kvf_io_failure(const kvf_io_op *op, int os_error, const char *cause)
 {
     char text[32];
-    return kvf_fail(KVF_ERROR_IO, "cannot %s %" PRIu64 " bytes at offset %" PRIu64 " of %.200s: %s",
-                    op->writes ? "write" : "read", op->bytes, op->offset, name_of(op->file, text),
-                    cause);
+    return kvf_fail_os(
+        KVF_ERROR_IO, os_error, "cannot %s %" PRIu64 " bytes at offset %" PRIu64 " of %.200s: %s",
+        op->writes ? "write" : "read", op->bytes, op->offset, name_of(op->file, text), cause);
 }
 
-kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buffer *bounce,
-                           int *os_error)
+kvf_status kvf_io_run(kvf_io_state *io, const kvf_io_op *op, kvf_io_buffer *bounce, bool *bounced)
 {
     int error = op->file->error;
     if (error == 0) {
-        kvf_count(context, KVF_COUNT_FILE_OPERATIONS, 1);
         /* EFAULT: some drivers map pinned memory in a way that direct I/O cannot use. */
         error = kvf_io_op_is_plain(op) ? repeat_until(op, op->bytes) : EFAULT;
         if (error == EFAULT && op->file->alignment != 0) {
-            if (!op->never_aligned) {
-                kvf_fall_back(context, KVF_COUNT_BOUNCE, NULL);
-            }
-            error = move_through(&context->io, op, bounce);
+            *bounced = true;
+            error = move_through(io, op, bounce);
         }
     }
     if (error == 0) {
         return KVF_OK;
     }
-    *os_error = error == END_OF_FILE ? 0 : error;
-    return kvf_io_failure(op, error == END_OF_FILE        ? "end of file"
-                              : op->file->error == EINVAL ? "it is open with O_APPEND"
+    return error == END_OF_FILE
+               ? kvf_io_failure(op, 0, "end of file")
+               : kvf_io_failure(op, error,
+                                op->file->error == EINVAL ? "it is open with O_APPEND"
                                                           : kvf_os_error_text(error));
 }
 

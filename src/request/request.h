@@ -3,7 +3,7 @@
 #ifndef KVF_REQUEST_REQUEST_H
 #define KVF_REQUEST_REQUEST_H
 
-#include "core/pool.h"
+#include "pool/pool.h"
 
 enum { KVF_DST, KVF_SRC, KVF_SIDES };
 

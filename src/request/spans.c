@@ -1,11 +1,9 @@
 /* Reads and checks a request that names raw spans. */
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/descriptor.h"
-#include "core/job.h"
 #include "request/request.h"
 
 /* Rings and kernels give each position the room of the longest, so long spans are cut. */
@@ -196,23 +194,6 @@ static kvf_status cut_spans(kvf_request *request, kvf_context *context, const ui
     return KVF_OK;
 }
 
-/* Earlier copies give their descriptors back as they end, so running out is a full queue. */
-static kvf_status keep_files(kvf_context *context, kvf_side *side)
-{
-    for (uint32_t i = 0; i < side->file_count; i++) {
-        int error = kvf_file_keep(&side->files[i]);
-        for (int64_t since = kvf_now(), more = true; error == EMFILE && more;) {
-            more = kvf_jobs_make_room(context, since);
-            error = kvf_file_keep(&side->files[i]);
-        }
-        if (error != 0) {
-            return kvf_fail(KVF_ERROR_NO_MEMORY, "cannot duplicate descriptor %d: %s",
-                            side->files[i].given_fd, kvf_os_error_text(error));
-        }
-    }
-    return KVF_OK;
-}
-
 kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, const kvf_spans *dst,
                                   const kvf_spans *src, const uint64_t *bytes, uint64_t count)
 {
@@ -243,8 +224,5 @@ kvf_status kvf_request_from_spans(kvf_request *request, kvf_context *context, co
     }
     KVF_TRY(cut_spans(request, context, bytes, &found));
     KVF_TRY(take_starts(request, KVF_DST, &lists[KVF_DST], bytes));
-    KVF_TRY(take_starts(request, KVF_SRC, &lists[KVF_SRC], bytes));
-    /* Only now, since a duplicate could take the number of a closed descriptor in either list. */
-    KVF_TRY(keep_files(context, &request->sides[KVF_DST]));
-    return keep_files(context, &request->sides[KVF_SRC]);
+    return take_starts(request, KVF_SRC, &lists[KVF_SRC], bytes);
 }

@@ -63,6 +63,74 @@ bool kvf_cufile_accepts(kvf_feed *feed)
     return why == NULL;
 }
 
+typedef struct shortfalls {
+    kvf_range *ranges;
+    size_t count;
+    int side;
+} shortfalls;
+
+static kvf_status check_piece(void *state, const kvf_piece *piece)
+{
+    const shortfalls *missed = state;
+    kvf_range range = {piece->at[missed->side], piece->at[missed->side] + piece->bytes};
+    return kvf_ranges_meet(missed->ranges, missed->count, range) ? KVF_ERROR_IO : KVF_OK;
+}
+
+/* cuFile gives no errno in stream order. Returns ours. */
+static int describe(const kvf_job *job, const call *failed)
+{
+    const kvf_request *request = &job->request;
+    kvf_io_op op = {.file =
+                        &request->sides[request->far].files[failed->address / KVF_MAX_FILE_BYTES],
+                    .writes = request->far == KVF_DST,
+                    .offset = (uint64_t)failed->file_offset,
+                    .bytes = failed->bytes};
+    bool ended = failed->moved >= 0 && !op.writes;
+    char cause[80];
+    snprintf(cause, sizeof cause, "%scuFile returned %zd", ended ? "end of file: " : "",
+             failed->moved);
+    kvf_io_failure(&op, ended ? 0 : EIO, cause);
+    return kvf_last_os_error();
+}
+
+static void collect(kvf_job *job)
+{
+    const kvf_request *request = &job->request;
+    const kvf_cufile_calls *calls = job->cufile;
+    shortfalls missed = {.side = request->far};
+    int os_error = 0;
+    for (const call *each = calls->calls; each < calls->calls + calls->count; each++) {
+        if ((size_t)each->moved != each->bytes && missed.count++ == 0) {
+            os_error = describe(job, each);
+        }
+    }
+    if (missed.count == 0 || job->failures.all) {
+        return;
+    }
+    missed.ranges = malloc(missed.count * sizeof *missed.ranges);
+    for (size_t i = 0, count = 0; i < calls->count && missed.ranges != NULL; i++) {
+        const call *each = &calls->calls[i];
+        uint64_t moved = (size_t)each->moved < each->bytes ? (uint64_t)each->moved : 0;
+        if ((size_t)each->moved != each->bytes) {
+            missed.ranges[count++] =
+                (kvf_range){each->address + moved, each->address + each->bytes};
+        }
+    }
+    if (missed.ranges == NULL || !kvf_sort_ranges(missed.ranges, missed.count)) {
+        kvf_job_fail_all(job, KVF_ERROR_IO, os_error);
+    } else {
+        missed.count = kvf_merge_ranges(missed.ranges, missed.count);
+        kvf_hop whole = kvf_hop_of(request, kvf_chunk_whole(request), !request->far, 0);
+        for (uint32_t position = 0; position < request->count; position++) {
+            kvf_hop part = kvf_hop_at(&whole, position);
+            if (kvf_walk(&part, check_piece, &missed) != KVF_OK) {
+                kvf_job_fail(job, position, KVF_ERROR_IO, os_error);
+            }
+        }
+    }
+    free(missed.ranges);
+}
+
 static kvf_status count_piece(void *state, const kvf_piece *piece)
 {
     (void)piece;
@@ -86,6 +154,7 @@ kvf_status kvf_cufile_prepare(kvf_feed *feed)
         return kvf_out_of_memory("the cuFile calls");
     }
     job->cufile->count = 0;
+    job->collect_cufile = collect;
     job->io = KVF_IO_CUFILE;
     return KVF_OK;
 }
@@ -133,72 +202,4 @@ kvf_status kvf_cufile_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream)
         KVF_TRY(accel->ops->zero(accel, slot, stream));
     }
     return kvf_walk(hop, enqueue_piece, &(enqueuer){feed, stream});
-}
-
-typedef struct shortfalls {
-    kvf_range *ranges;
-    size_t count;
-    int side;
-} shortfalls;
-
-static kvf_status check_piece(void *state, const kvf_piece *piece)
-{
-    const shortfalls *missed = state;
-    kvf_range range = {piece->at[missed->side], piece->at[missed->side] + piece->bytes};
-    return kvf_ranges_meet(missed->ranges, missed->count, range) ? KVF_ERROR_IO : KVF_OK;
-}
-
-/* cuFile gives no errno in stream order. Returns ours. */
-static int describe(const kvf_job *job, const call *failed)
-{
-    const kvf_request *request = &job->request;
-    kvf_io_op op = {.file =
-                        &request->sides[request->far].files[failed->address / KVF_MAX_FILE_BYTES],
-                    .writes = request->far == KVF_DST,
-                    .offset = (uint64_t)failed->file_offset,
-                    .bytes = failed->bytes};
-    bool ended = failed->moved >= 0 && !op.writes;
-    char cause[80];
-    snprintf(cause, sizeof cause, "%scuFile returned %zd", ended ? "end of file: " : "",
-             failed->moved);
-    kvf_io_failure(&op, cause);
-    return ended ? 0 : EIO;
-}
-
-void kvf_cufile_collect(kvf_job *job)
-{
-    const kvf_request *request = &job->request;
-    const kvf_cufile_calls *calls = job->cufile;
-    shortfalls missed = {.side = request->far};
-    int os_error = 0;
-    for (const call *each = calls->calls; each < calls->calls + calls->count; each++) {
-        if ((size_t)each->moved != each->bytes && missed.count++ == 0) {
-            os_error = describe(job, each);
-        }
-    }
-    if (missed.count == 0 || job->failures.all) {
-        return;
-    }
-    missed.ranges = malloc(missed.count * sizeof *missed.ranges);
-    for (size_t i = 0, count = 0; i < calls->count && missed.ranges != NULL; i++) {
-        const call *each = &calls->calls[i];
-        uint64_t moved = (size_t)each->moved < each->bytes ? (uint64_t)each->moved : 0;
-        if ((size_t)each->moved != each->bytes) {
-            missed.ranges[count++] =
-                (kvf_range){each->address + moved, each->address + each->bytes};
-        }
-    }
-    if (missed.ranges == NULL || !kvf_sort_ranges(missed.ranges, missed.count)) {
-        kvf_job_fail_all(job, KVF_ERROR_IO, os_error);
-    } else {
-        missed.count = kvf_merge_ranges(missed.ranges, missed.count);
-        kvf_hop whole = kvf_hop_of(request, kvf_chunk_whole(request), !request->far, 0);
-        for (uint32_t position = 0; position < request->count; position++) {
-            kvf_hop part = kvf_hop_at(&whole, position);
-            if (kvf_walk(&part, check_piece, &missed) != KVF_OK) {
-                kvf_job_fail(job, position, KVF_ERROR_IO, os_error);
-            }
-        }
-    }
-    free(missed.ranges);
 }

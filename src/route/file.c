@@ -86,13 +86,14 @@ kvf_status kvf_file_crew(kvf_job *job, kvf_crew *crew)
         alignment == 0 ? (uint32_t)kvf_max(job->context->settings.cpu_threads, MIN_BUFFERED_THREADS)
         : writes       ? DIRECT_WRITE_THREADS
                        : DIRECT_READ_THREADS;
+    /* Heads are part of an item, and a drive charges by the operation. */
+    uint64_t uncut = request->code != 0 ? KVF_MAX_TASK_BYTES : UNCUT_BYTES;
     *crew = (kvf_crew){.run = kvf_file_run_threads,
                        .conclude = kvf_file_conclude,
                        .kind = writes ? KVF_WRITING : KVF_READING,
                        .workers = threads,
                        .depth = threads,
-                       .min_task_bytes =
-                           kvf_clamp(request->bytes / pieces, MIN_TASK_BYTES, UNCUT_BYTES)};
+                       .min_task_bytes = kvf_clamp(request->bytes / pieces, MIN_TASK_BYTES, uncut)};
     if (job->io == KVF_IO_URING) {
         crew->run = kvf_file_run_uring;
         crew->workers =

@@ -2,7 +2,7 @@
 #ifndef KVF_ROUTE_ROUTE_H
 #define KVF_ROUTE_ROUTE_H
 
-#include "core/work.h"
+#include "job/work.h"
 
 /* What the submitting thread knows while it puts a job on its stream. */
 typedef struct kvf_feed {
@@ -65,8 +65,5 @@ kvf_status kvf_file_crew(kvf_job *job, kvf_crew *crew);
 bool kvf_cufile_accepts(kvf_feed *feed);
 kvf_status kvf_cufile_prepare(kvf_feed *feed);
 kvf_status kvf_cufile_enqueue(kvf_feed *feed, const kvf_hop *hop, void *stream);
-
-/* Fails the positions of the calls that fell short. Makes no driver call. */
-void kvf_cufile_collect(kvf_job *job);
 
 #endif

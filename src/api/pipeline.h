@@ -1,0 +1,15 @@
+/* Puts a job on its stream. Everything is enqueued at submit; afterwards the host only counts up a
+ * word, so whatever releases the stream needs no driver call. */
+#ifndef KVF_API_PIPELINE_H
+#define KVF_API_PIPELINE_H
+
+#include "route/route.h"
+
+/* Takes a lane in that place, and cuts the request into frames for it. KVF_PENDING: none is free.
+ */
+kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_share);
+
+/* For an admitted job, which may be gone when this returns. A failure goes to the job. */
+void kvf_pipeline_enqueue(kvf_feed *feed);
+
+#endif

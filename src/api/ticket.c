@@ -1,0 +1,80 @@
+/* The caller's view of a job. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "api/api.h"
+#include "core/descriptor.h"
+#include "job/job.h"
+
+static kvf_status check(const kvf_ticket *ticket)
+{
+    return ticket == NULL ? kvf_fail(KVF_ERROR_INVALID, "ticket is NULL")
+                          : kvf_context_check(ticket->context);
+}
+
+kvf_status kvf_ticket_wait(kvf_ticket *ticket, int64_t timeout_ns)
+{
+    KVF_TRY(check(ticket));
+    if (!ticket->retired) {
+        KVF_TRY(kvf_job_wait(ticket, kvf_deadline(timeout_ns)));
+    }
+    const kvf_failures *failures = &ticket->failures;
+    if (failures->status == KVF_OK) {
+        return KVF_OK;
+    }
+    ticket->error_read = true;
+    return kvf_fail_os(failures->status, failures->os_error, "%s", failures->message);
+}
+
+static kvf_status list_failures(kvf_ticket *ticket)
+{
+    kvf_failures *failures = &ticket->failures;
+    pthread_mutex_lock(&failures->lock);
+    if (failures->list == NULL) {
+        failures->list = malloc(failures->count * sizeof *failures->list);
+        for (uint64_t i = 0, count = 0; failures->list != NULL && count < failures->count; i++) {
+            if (failures->all || kvf_bit(failures->bits, i)) {
+                failures->list[count++] = i;
+            }
+        }
+    }
+    bool listed = failures->list != NULL;
+    pthread_mutex_unlock(&failures->lock);
+    return listed ? KVF_OK : kvf_out_of_memory("the list of failed positions");
+}
+
+kvf_status kvf_ticket_query(kvf_ticket *ticket, kvf_ticket_info *info)
+{
+    KVF_TRY(check(ticket));
+    kvf_ticket_info found = {.status = ticket->retired ? KVF_OK : kvf_job_wait(ticket, 0),
+                             .route = ticket->plan.route,
+                             .io = ticket->io,
+                             .bytes = ticket->request.bytes,
+                             .reason = ticket->plan.reason,
+                             .message = ""};
+    const kvf_failures *failures = &ticket->failures;
+    if (found.status == KVF_OK && failures->status != KVF_OK) {
+        KVF_TRY(list_failures(ticket));
+        found.status = failures->status;
+        found.os_error = failures->os_error;
+        found.message = failures->message;
+        found.failed = failures->list;
+        found.failed_count = failures->count;
+    }
+    return kvf_write_descriptor(info, &found, "info");
+}
+
+void kvf_ticket_release(kvf_ticket *ticket)
+{
+    if (ticket == NULL || kvf_context_check(ticket->context) != KVF_OK) {
+        return;
+    }
+    kvf_context *context = ticket->context;
+    pthread_mutex_lock(&context->lock);
+    ticket->ticketed = false;
+    if (ticket->retired) {
+        kvf_job_forget(ticket);
+    }
+    pthread_mutex_unlock(&context->lock);
+    kvf_context_drop(context);
+}

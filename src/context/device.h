@@ -1,0 +1,65 @@
+/* What a context keeps for each device that it has used. */
+#ifndef KVF_CONTEXT_DEVICE_H
+#define KVF_CONTEXT_DEVICE_H
+
+#include "context/context.h"
+#include "context/lane.h"
+#include "context/scratch.h"
+
+/* A copy's words in pinned memory. The stream reports through them, so seeing that a copy has ended
+ * takes no driver call. */
+typedef struct __attribute__((aligned(64))) kvf_record {
+    _Atomic uint32_t done;
+    _Atomic uint32_t released; /* by the host: chunks that it has finished */
+    kvf_bad_id bad_id;
+    /* By the stream: 1 at the start, then one more for each chunk. Like `done`, it is aligned for a
+     * vendor whose copy engine writes it. */
+    _Alignas(64) _Atomic uint32_t reached;
+} kvf_record;
+
+/* A copy's words in device memory, which its kernels leave at 0. */
+typedef struct kvf_tallies {
+    uint32_t blocks_done, tiles_drawn;
+} kvf_tallies;
+
+struct kvf_device {
+    kvf_context *context;
+    kvf_accel *accel;
+    int ordinal;
+    kvf_device_info info;
+    const char *no_kernels;
+    _Atomic bool lost;
+    char lost_message[KVF_MESSAGE_BYTES]; /* set before `lost` */
+    _Atomic bool losing;
+
+    kvf_pinned records; /* kvf_record by slot; mapped until the last ticket goes */
+    uint64_t tallies;   /* kvf_tallies by slot */
+
+    /* Stands in for the null stream, which the batch call refuses. */
+    pthread_mutex_t detour_lock;
+    void *detour_stream, *detour_event;
+
+    kvf_scratch scratch;
+    kvf_lanes device_lanes, host_lanes;
+};
+
+/* Checks an ordinal, or picks one for KVF_CURRENT_DEVICE. */
+kvf_status kvf_device_resolve(kvf_context *context, int32_t wanted, int *ordinal);
+
+/* Makes the device current until kvf_device_leave, and sets it up on first use. */
+kvf_status kvf_device_enter(kvf_context *context, int32_t wanted, kvf_device **device,
+                            void **previous);
+void kvf_device_leave(kvf_device *device, void *previous);
+
+/* Passes a status through, and remembers KVF_ERROR_DEVICE_LOST for good. */
+kvf_status kvf_device_note(kvf_device *device, kvf_status status);
+void kvf_device_check_health(kvf_device *device);
+
+/* Later work on `waiter` starts after the work so far on `leader`. */
+kvf_status kvf_device_order(kvf_device *device, void *waiter, void *leader, void *event);
+
+/* Gives back what the driver holds; then, when no ticket is left, the rest. */
+void kvf_devices_close(kvf_context *context);
+void kvf_devices_free(kvf_context *context);
+
+#endif

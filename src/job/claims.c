@@ -1,0 +1,71 @@
+/* What a job needs that earlier ones may still hold: a lane, and descriptors. */
+#include <errno.h>
+
+#include "job/job.h"
+
+static kvf_lane *own_or_free(kvf_lanes *lanes, const void *stream)
+{
+    kvf_lane *free_lane = NULL;
+    for (uint32_t i = 0; i < lanes->count; i++) {
+        kvf_lane *lane = &lanes->lanes[i];
+        bool busy = lane->users > 0;
+        if (busy && lane->owner == stream) {
+            return lane;
+        }
+        if (!busy && free_lane == NULL) {
+            free_lane = lane;
+        }
+    }
+    return free_lane;
+}
+
+kvf_status kvf_lanes_take(kvf_device *device, kvf_lanes *lanes, void *stream, bool may_share,
+                          kvf_lane **lane)
+{
+    pthread_mutex_lock(&lanes->lock);
+    kvf_lane *found = own_or_free(lanes, stream);
+    if (found == NULL || !found->ready) {
+        /* A copy that has ended holds its lane until somebody looks. */
+        kvf_jobs_reap(device->context);
+        found = own_or_free(lanes, stream);
+    }
+    kvf_status status = KVF_OK;
+    if (found == NULL) {
+        kvf_fall_back(device->context, KVF_COUNT_STAGING_BUSY, NULL);
+        found = &lanes->lanes[lanes->next_shared++ % lanes->count];
+        status = may_share ? KVF_OK : KVF_PENDING;
+    } else if (!found->ready) {
+        status = kvf_lane_equip(device, lanes, found);
+        found->ready = status == KVF_OK;
+    }
+    if (status == KVF_OK) {
+        found->owner = stream;
+        found->users++;
+        *lane = found;
+    }
+    pthread_mutex_unlock(&lanes->lock);
+    return status;
+}
+
+/* Earlier copies give their descriptors back as they end, so running out is a full queue. */
+static kvf_status keep_files(kvf_context *context, kvf_side *side)
+{
+    for (uint32_t i = 0; i < side->file_count; i++) {
+        int error = kvf_file_keep(&side->files[i]);
+        for (int64_t since = kvf_now(), more = true; error == EMFILE && more;) {
+            more = kvf_jobs_make_room(context, since);
+            error = kvf_file_keep(&side->files[i]);
+        }
+        if (error != 0) {
+            return kvf_fail(KVF_ERROR_NO_MEMORY, "cannot duplicate descriptor %d: %s",
+                            side->files[i].given_fd, kvf_os_error_text(error));
+        }
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_job_keep_files(kvf_job *job)
+{
+    KVF_TRY(keep_files(job->context, &job->request.sides[KVF_DST]));
+    return keep_files(job->context, &job->request.sides[KVF_SRC]);
+}

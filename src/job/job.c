@@ -1,0 +1,292 @@
+#include "job/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "job/turn.h"
+#include "job/work.h"
+
+/* A waiter spins this long before it sleeps: several large copies. */
+#define EAGER_NS (20 * KVF_MILLISECOND)
+
+kvf_status kvf_job_create(kvf_context *context, kvf_job **job)
+{
+    /* Not calloc, which glibc serves from a slower path. */
+    *job = malloc(sizeof **job);
+    if (*job == NULL) {
+        return kvf_out_of_memory("a copy");
+    }
+    **job = (kvf_job){.context = context,
+                      .plan.reason = "there is nothing to copy",
+                      .failures.lock = PTHREAD_MUTEX_INITIALIZER};
+    return KVF_OK;
+}
+
+static void let_go(kvf_job *job)
+{
+    kvf_work_free(job->work);
+    kvf_turn_free(job->turn);
+    free(job->cufile);
+    kvf_scratch_return(&job->lease);
+    if (job->lane != NULL) {
+        job->lane->users--;
+    }
+    kvf_request_release(&job->request, job->context);
+    job->retired = true;
+    if (!job->ticketed) {
+        kvf_job_forget(job);
+    }
+}
+
+void kvf_job_forget(kvf_job *job)
+{
+    kvf_context *context = job->context;
+    kvf_failures *failures = &job->failures;
+    if (failures->status != KVF_OK && !job->error_read && context->sticky_status == KVF_OK) {
+        context->sticky_status = failures->status;
+        context->sticky_os_error = failures->os_error;
+        snprintf(context->sticky_message, sizeof context->sticky_message, "%s", failures->message);
+    }
+    pthread_mutex_destroy(&failures->lock);
+    free(failures->bits);
+    free(failures->list);
+    free(job);
+}
+
+void kvf_job_discard(kvf_job *job)
+{
+    kvf_context *context = job->context;
+    pthread_mutex_lock(&context->lock);
+    let_go(job);
+    pthread_mutex_unlock(&context->lock);
+}
+
+/* The message is that of the lowest position, so that it does not depend on thread timing. */
+static void note_failure(kvf_job *job, uint32_t origin, bool all, kvf_status status, int os_error)
+{
+    kvf_failures *failures = &job->failures;
+    pthread_mutex_lock(&failures->lock);
+    bool is_first = failures->status == KVF_OK;
+    if (is_first || (!failures->all && (all || origin < failures->first))) {
+        failures->status = status;
+        failures->os_error = os_error;
+        failures->first = origin;
+        snprintf(failures->message, sizeof failures->message, "%s", kvf_last_error());
+    }
+    if (!all && !failures->all && failures->bits == NULL) {
+        failures->bits = calloc(kvf_divide_up(job->request.given_count, 32), sizeof(uint32_t));
+    }
+    failures->all |= all || failures->bits == NULL;
+    if (failures->all) {
+        failures->count = job->request.given_count;
+    } else if (!kvf_bit(failures->bits, origin)) {
+        kvf_set_bit(failures->bits, origin);
+        failures->count++;
+    }
+    pthread_mutex_unlock(&failures->lock);
+    if (is_first) {
+        kvf_log(job->context, KVF_LOG_ERROR, "a copy failed: %s", kvf_last_error());
+    }
+}
+
+void kvf_job_fail(kvf_job *job, uint32_t position, kvf_status status, int os_error)
+{
+    note_failure(job, kvf_request_origin(&job->request, position), false, status, os_error);
+}
+
+void kvf_job_fail_all(kvf_job *job, kvf_status status, int os_error)
+{
+    note_failure(job, 0, true, status, os_error);
+}
+
+static void collect_bad_ids(kvf_job *job)
+{
+    kvf_bad_id bad = job->record->bad_id;
+    if (bad.side == 0) {
+        return;
+    }
+    int side = bad.side == KVF_BAD_DST ? KVF_DST : KVF_SRC;
+    kvf_status status = bad.side == KVF_BAD_BLOCK
+                            ? kvf_request_damaged(bad.id)
+                            : kvf_request_bad_id(&job->request, side, bad.position, bad.id);
+    for (uint32_t position = 0; position < job->request.count; position++) {
+        if (kvf_bit(job->bad_bits, position)) {
+            kvf_job_fail(job, position, status, 0);
+        }
+    }
+}
+
+static void collect_stream_results(kvf_job *job)
+{
+    if (job->record->done == 0) {
+        kvf_job_fail_all(job, kvf_fail(KVF_ERROR_DEVICE_LOST, "%s", job->device->lost_message), 0);
+    } else if (job->cufile != NULL) {
+        job->collect_cufile(job);
+    }
+    collect_bad_ids(job);
+}
+
+static bool has_ended(const kvf_job *job)
+{
+    return !job->working && !job->enqueuing &&
+           (job->device == NULL || job->record->done != 0 || job->device->lost);
+}
+
+static void retire(kvf_job *job)
+{
+    kvf_context *context = job->context;
+    if (job->device != NULL) {
+        collect_stream_results(job);
+    }
+    if (job->failures.status != KVF_OK) {
+        kvf_count(context, KVF_COUNT_FAILED_COPIES, 1);
+        kvf_count(context, KVF_COUNT_FAILED_ITEMS, job->failures.count);
+    }
+    if (job->holds_up) {
+        kvf_turns_pass(job);
+    }
+    TAILQ_REMOVE(&context->jobs, job, link);
+    context->free_slots[context->free_slot_count++] = job->slot;
+    kvf_count(context, KVF_COUNT_IN_FLIGHT, UINT64_MAX);
+    let_go(job);
+}
+
+/* With `all` false it stops at the first that runs, which keeps a submit's cost flat. */
+static void reap(kvf_context *context, bool all)
+{
+    for (kvf_job *job = TAILQ_FIRST(&context->jobs), *next; job != NULL; job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (has_ended(job)) {
+            retire(job);
+        } else if (!all) {
+            return;
+        }
+    }
+}
+
+void kvf_jobs_reap_locked(kvf_context *context)
+{
+    reap(context, true);
+}
+
+void kvf_jobs_reap(kvf_context *context)
+{
+    pthread_mutex_lock(&context->lock);
+    reap(context, true);
+    pthread_mutex_unlock(&context->lock);
+}
+
+bool kvf_jobs_make_room(kvf_context *context, int64_t since)
+{
+    pthread_mutex_lock(&context->lock);
+    reap(context, true);
+    bool any = !TAILQ_EMPTY(&context->jobs);
+    pthread_mutex_unlock(&context->lock);
+    kvf_pause(since, KVF_MILLISECOND);
+    return any;
+}
+
+void kvf_job_admit(kvf_job *job)
+{
+    kvf_context *context = job->context;
+    pthread_mutex_lock(&context->lock);
+    reap(context, false);
+    for (int64_t since = 0; context->free_slot_count == 0;) {
+        pthread_mutex_unlock(&context->lock);
+        since = since != 0 ? since : kvf_now();
+        kvf_jobs_make_room(context, since);
+        pthread_mutex_lock(&context->lock);
+    }
+    job->slot = context->free_slots[--context->free_slot_count];
+    job->sequence = context->next_sequence++;
+    job->working = job->work != NULL;
+    if (job->device != NULL) {
+        job->enqueuing = true;
+        job->record = (kvf_record *)kvf_pointer(job->device->records.range.start) + job->slot;
+        atomic_store_explicit(&job->record->done, 0, memory_order_relaxed);
+        atomic_store_explicit(&job->record->reached, 0, memory_order_relaxed);
+        atomic_store_explicit(&job->record->released, 0, memory_order_relaxed);
+        job->record->bad_id.side = 0;
+    }
+    TAILQ_INSERT_TAIL(&context->jobs, job, link);
+    kvf_count(context, KVF_COUNT_IN_FLIGHT, 1);
+    pthread_mutex_unlock(&context->lock);
+}
+
+void kvf_job_work_ended(kvf_job *job)
+{
+    kvf_context *context = job->context;
+    pthread_mutex_lock(&context->lock);
+    job->working = false;
+    if (has_ended(job)) {
+        retire(job);
+    }
+    pthread_cond_broadcast(&context->changed);
+    pthread_mutex_unlock(&context->lock);
+}
+
+/* Waits a while for a job that runs, with the lock held before and after. Host work wakes its
+ * waiters; a stream cannot, so its word is polled. Another thread may retire the job meanwhile and
+ * its word be used again, hence the short stretches. */
+static void wait_a_while(const kvf_job *job, int64_t since, int64_t deadline)
+{
+    kvf_context *context = job->context;
+    if (job->working) {
+        kvf_condition_wait(&context->changed, &context->lock, deadline);
+        return;
+    }
+    const kvf_record *record = job->record;
+    context->record_readers++;
+    pthread_mutex_unlock(&context->lock);
+    int64_t until = (int64_t)kvf_min(deadline, kvf_now() + KVF_MILLISECOND / 10);
+    do {
+        kvf_pause(since, EAGER_NS);
+    } while (record->done == 0 && kvf_now() < until);
+    context->record_readers--;
+    pthread_mutex_lock(&context->lock);
+}
+
+kvf_status kvf_job_wait(kvf_job *job, int64_t deadline)
+{
+    kvf_context *context = job->context;
+    int64_t since = kvf_now();
+    pthread_mutex_lock(&context->lock);
+    while (!job->retired && !has_ended(job) && kvf_now() < deadline) {
+        wait_a_while(job, since, deadline);
+    }
+    if (!job->retired && has_ended(job)) {
+        retire(job);
+    }
+    bool retired = job->retired;
+    pthread_mutex_unlock(&context->lock);
+    return retired ? KVF_OK : kvf_fail(KVF_PENDING, "the copy is still running");
+}
+
+static const kvf_job *first_running(kvf_context *context, const kvf_pool_state *pool,
+                                    uint64_t limit)
+{
+    reap(context, pool != NULL);
+    const kvf_job *job = NULL;
+    TAILQ_FOREACH(job, &context->jobs, link)
+    {
+        const kvf_side *sides = job->request.sides;
+        if (pool == NULL || sides[KVF_DST].pool == pool || sides[KVF_SRC].pool == pool) {
+            return job->sequence < limit ? job : NULL;
+        }
+    }
+    return NULL;
+}
+
+kvf_status kvf_jobs_wait(kvf_context *context, const kvf_pool_state *pool, int64_t deadline)
+{
+    int64_t since = kvf_now();
+    pthread_mutex_lock(&context->lock);
+    uint64_t limit = context->next_sequence;
+    const kvf_job *job = NULL;
+    while ((job = first_running(context, pool, limit)) != NULL && kvf_now() < deadline) {
+        wait_a_while(job, since, deadline);
+    }
+    reap(context, true);
+    pthread_mutex_unlock(&context->lock);
+    return job == NULL ? KVF_OK : kvf_fail(KVF_PENDING, "a copy is still running");
+}

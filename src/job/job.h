@@ -1,0 +1,102 @@
+/* A copy from its submit until it retires. The caller knows it as a ticket. */
+#ifndef KVF_JOB_JOB_H
+#define KVF_JOB_JOB_H
+
+#include "context/device.h"
+#include "core/plan.h"
+#include "request/request.h"
+
+typedef struct kvf_work kvf_work;
+typedef struct kvf_turn kvf_turn;
+typedef struct kvf_cufile_calls kvf_cufile_calls;
+
+typedef struct kvf_failures {
+    pthread_mutex_t lock;
+    kvf_status status;
+    int os_error;
+    uint32_t first; /* the position that the message is about */
+    bool all;
+    uint32_t *bits; /* by the caller's position */
+    uint64_t count;
+    uint64_t *list; /* made when it is first asked for */
+    char message[KVF_MESSAGE_BYTES];
+} kvf_failures;
+
+struct kvf_ticket {
+    kvf_context *context;
+    kvf_copy_options options;
+    kvf_request request; /* only its counts outlive retirement */
+    kvf_plan plan;
+    kvf_io io;
+
+    /* What a copy on a stream holds. */
+    kvf_device *device; /* NULL: no stream */
+    kvf_record *record;
+    kvf_lease lease;
+    const uint32_t *bad_bits; /* in the lease; a kernel sets them */
+    kvf_lane *lane;
+    kvf_cufile_calls *cufile;
+    /* Fails the positions of those calls that fell short. Makes no driver call. */
+    void (*collect_cufile)(kvf_job *job);
+
+    kvf_work *work; /* what host threads do, or NULL */
+    kvf_turn *turn; /* its place among the copies that have no stream, or NULL */
+
+    /* Under the context's lock. */
+    TAILQ_ENTRY(kvf_ticket) link;
+    uint64_t sequence;
+    const kvf_file *syncing; /* NULL: no sync is under way */
+    int64_t sync_began;
+    uint16_t slot;
+    bool working;  /* the host's work has not ended */
+    bool holds_up; /* a later copy waits for this one */
+    bool ticketed; /* the caller has not released it */
+    _Atomic bool enqueuing, retired, error_read;
+
+    kvf_failures failures;
+};
+
+kvf_status kvf_job_create(kvf_context *context, kvf_job **job);
+
+/* Ends a job that was never admitted: it was refused, or is empty. */
+void kvf_job_discard(kvf_job *job);
+
+/* Gives the job a slot, waiting for one if need be. From here on it is retired, not discarded. */
+void kvf_job_admit(kvf_job *job);
+
+/* Any thread. The cause is that thread's last error. */
+void kvf_job_fail(kvf_job *job, uint32_t position, kvf_status status, int os_error);
+void kvf_job_fail_all(kvf_job *job, kvf_status status, int os_error);
+
+/* The job may be gone when this returns. */
+void kvf_job_work_ended(kvf_job *job);
+
+/* KVF_OK once it has retired, else KVF_PENDING. */
+kvf_status kvf_job_wait(kvf_job *job, int64_t deadline);
+
+/* Frees a retired job that has no ticket. Needs the context's lock. */
+void kvf_job_forget(kvf_job *job);
+
+/* Waits for the copies so far, or those of them that use `pool`. */
+kvf_status kvf_jobs_wait(kvf_context *context, const kvf_pool_state *pool, int64_t deadline);
+
+/* Retires the copies that have ended. */
+void kvf_jobs_reap(kvf_context *context);
+void kvf_jobs_reap_locked(kvf_context *context);
+
+/* One step of waiting, begun at `since`, for earlier copies to give something back. False when none
+ * is left. */
+bool kvf_jobs_make_room(kvf_context *context, int64_t since);
+
+/* ---- claims.c ---- */
+
+/* Finds the stream's lane or a free one, whose memory is allocated on first use. With none, it
+ * joins another stream's if `may_share`, and else returns KVF_PENDING. */
+kvf_status kvf_lanes_take(kvf_device *device, kvf_lanes *lanes, void *stream, bool may_share,
+                          kvf_lane **lane);
+
+/* Makes the descriptors of a request of spans ours. Not before both lists have been read, since a
+ * duplicate could take the number of a closed descriptor in either. */
+kvf_status kvf_job_keep_files(kvf_job *job);
+
+#endif

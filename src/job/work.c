@@ -1,0 +1,287 @@
+#include "job/work.h"
+
+#include <stdlib.h>
+
+#define TASKS_PER_DEPTH 4
+#define TASK_UNIT (4 * KVF_KIB) /* so that cutting an aligned item keeps it aligned */
+
+struct kvf_work {
+    kvf_errand errand; /* first, so that it points at the work */
+    kvf_watch watch;
+    kvf_job *job;
+    kvf_crew crew;
+    kvf_ring ring;
+    int ring_side;
+    uint64_t task_bytes;
+
+    /* The job's request; or, where ids are on the device, `resolved`, a twin that knows them. */
+    const kvf_request *request;
+    kvf_request resolved;
+    uint64_t id_lists[KVF_SIDES];
+
+    _Atomic bool cancelled;
+    pthread_mutex_t lock;
+    kvf_chunker frames, tasks; /* the tasks are those of `frame`, the latest to open */
+    kvf_hop frame;
+    uint32_t opened, released;
+    uint32_t unfinished[KVF_MAX_SLOTS]; /* tasks, by slot */
+    uint32_t workers;                   /* posted or running */
+    uint32_t awaited;                   /* what the watcher waits for; 0: it does not */
+};
+
+static kvf_workers *workers_of(const kvf_work *work)
+{
+    return &work->job->context->workers[work->crew.kind];
+}
+
+/* What the stream must have reached before the next frame can open. */
+static uint32_t gate(const kvf_work *work)
+{
+    if (work->ring_side == KVF_SRC) {
+        return work->opened + 2;
+    }
+    return work->opened < work->ring.slots ? 1 : work->opened - work->ring.slots + 2;
+}
+
+static bool is_stopped(const kvf_work *work)
+{
+    return work->cancelled || (work->job->device != NULL && work->job->device->lost);
+}
+
+static bool has_tasks_left(const kvf_work *work)
+{
+    return !is_stopped(work) &&
+           (!kvf_chunker_done(&work->tasks) || work->opened < work->ring.frames);
+}
+
+static bool has_task_ready(const kvf_work *work)
+{
+    const kvf_record *record = work->job->record;
+    return has_tasks_left(work) &&
+           (!kvf_chunker_done(&work->tasks) || record == NULL || record->reached >= gate(work));
+}
+
+static void resolve_ids(kvf_work *work)
+{
+    kvf_request *request = &work->resolved;
+    for (uint32_t position = 0; position < request->count; position++) {
+        int64_t ids[KVF_SIDES];
+        for (int i = 0; i < KVF_SIDES; i++) {
+            const kvf_side *side = &work->job->request.sides[i];
+            kvf_kernel_side list = {.ids = work->id_lists[i], .id_bytes = side->id_bytes};
+            ids[i] = side->ids != NULL ? side->ids[position] : kvf_kernel_id(&list, position);
+        }
+        bool kept = !request->skip_negative || (ids[KVF_DST] >= 0 && ids[KVF_SRC] >= 0);
+        for (int i = 0; i < KVF_SIDES && kept; i++) {
+            kept = (uint64_t)ids[i] < request->sides[i].items;
+            if (!kept) {
+                kvf_job_fail(work->job, position, kvf_request_bad_id(request, i, position, ids[i]),
+                             0);
+            }
+        }
+        for (int i = 0; i < KVF_SIDES; i++) {
+            request->sides[i].ids[position] = kept ? ids[i] : -1;
+        }
+    }
+    kvf_request_find_runs(request);
+}
+
+static void open_frame(kvf_work *work)
+{
+    if (work->opened == 0 && work->request == &work->resolved) {
+        resolve_ids(work);
+    }
+    kvf_chunk frame = {0};
+    kvf_chunker_next(&work->frames, &frame);
+    work->frame = kvf_hop_of(work->request, frame, work->ring_side,
+                             kvf_ring_slot(&work->ring, work->opened++));
+    kvf_chunker_init(&work->tasks, work->request, frame, work->task_bytes);
+}
+
+bool kvf_shift_take(kvf_shift *shift, kvf_task *task)
+{
+    kvf_work *work = shift->job->work;
+    if (shift->took_any && kvf_workers_contended(workers_of(work))) {
+        return false;
+    }
+    pthread_mutex_lock(&work->lock);
+    bool ready = has_task_ready(work);
+    if (ready) {
+        if (kvf_chunker_done(&work->tasks)) {
+            open_frame(work);
+        }
+        *task = (kvf_task){work->frame, work->opened - 1};
+        kvf_chunker_next(&work->tasks, &task->hop.chunk);
+        work->unfinished[task->frame % work->ring.slots]++;
+        shift->took_any = true;
+    }
+    pthread_mutex_unlock(&work->lock);
+    return ready;
+}
+
+static void release_stream(const kvf_work *work, uint32_t frames)
+{
+    if (work->job->record != NULL) {
+        work->job->record->released = frames;
+    }
+}
+
+void kvf_shift_finish(kvf_shift *shift, const kvf_task *task)
+{
+    kvf_work *work = shift->job->work;
+    pthread_mutex_lock(&work->lock);
+    work->unfinished[task->frame % work->ring.slots]--;
+    uint32_t handed_out = work->opened - !kvf_chunker_done(&work->tasks);
+    while (work->released < handed_out &&
+           work->unfinished[work->released % work->ring.slots] == 0) {
+        if (++work->released < work->ring.frames) {
+            release_stream(work, work->released);
+        }
+    }
+    bool was_last = work->released == work->ring.frames;
+    pthread_mutex_unlock(&work->lock);
+    if (was_last) {
+        if (work->crew.conclude != NULL) {
+            work->crew.conclude(work->job);
+        }
+        release_stream(work, work->ring.frames);
+    }
+}
+
+/* Calls in workers or the watcher, as needed, and unlocks. Returns whether the work has ended. */
+static bool carry_on(kvf_work *work)
+{
+    /* The first answer is kept, so that a stop between two cannot leave the work with nobody. */
+    bool tasks_left = has_tasks_left(work);
+    if (has_task_ready(work)) {
+        if (work->workers < work->crew.workers) {
+            kvf_workers_post(workers_of(work), &work->errand, work->crew.workers - work->workers);
+            work->workers = work->crew.workers;
+        }
+    } else if (tasks_left && work->awaited == 0) {
+        work->awaited = gate(work);
+        kvf_watcher_add(&work->job->context->watcher, &work->watch);
+    }
+    bool ended = work->workers == 0 && work->awaited == 0;
+    pthread_mutex_unlock(&work->lock);
+    return ended;
+}
+
+static void end(kvf_work *work)
+{
+    release_stream(work, work->ring.frames);
+    kvf_job_work_ended(work->job);
+}
+
+static void run_shift(kvf_errand *errand)
+{
+    kvf_work *work = (kvf_work *)errand;
+    kvf_shift shift = {.job = work->job};
+    work->crew.run(&shift);
+    errand->running--;
+    pthread_mutex_lock(&work->lock);
+    work->workers--;
+    if (carry_on(work)) {
+        end(work);
+    }
+}
+
+static bool poll_stream(void *state)
+{
+    kvf_work *work = state;
+    if (work->job->record->reached < work->awaited && !is_stopped(work)) {
+        return false;
+    }
+    pthread_mutex_lock(&work->lock);
+    work->awaited = 0;
+    if (carry_on(work)) {
+        end(work);
+    }
+    return true;
+}
+
+void kvf_work_start(kvf_work *work)
+{
+    pthread_mutex_lock(&work->lock);
+    /* Only a lost device ends it here, and jobs that start under the context's lock have none. */
+    if (carry_on(work)) {
+        end(work);
+    }
+}
+
+void kvf_work_run_here(kvf_work *work)
+{
+    work->errand.running = work->workers = 1;
+    run_shift(&work->errand);
+}
+
+bool kvf_work_has_begun(kvf_work *work)
+{
+    pthread_mutex_lock(&work->lock);
+    bool begun = work->opened > 0;
+    pthread_mutex_unlock(&work->lock);
+    return begun;
+}
+
+void kvf_work_cancel(kvf_work *work)
+{
+    work->cancelled = true;
+}
+
+static kvf_status make_twin(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
+{
+    work->resolved = *work->request;
+    work->request = &work->resolved;
+    work->resolved.room = NULL;
+    KVF_TRY(kvf_request_reserve(&work->resolved, work->job->context));
+    for (int i = 0; i < KVF_SIDES; i++) {
+        kvf_side *side = &work->resolved.sides[i];
+        side->ids = kvf_request_new_list(&work->resolved, sizeof *side->ids);
+        work->id_lists[i] = id_lists[i];
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_work_create(kvf_job *job, const kvf_crew *crew, const kvf_ring *ring,
+                           const uint64_t id_lists[KVF_SIDES])
+{
+    const kvf_request *request = &job->request;
+    kvf_work *work = job->work = malloc(sizeof *work);
+    if (work == NULL) {
+        return kvf_out_of_memory("a copy");
+    }
+    *work = (kvf_work){.errand.run = run_shift,
+                       .watch = {.poll = poll_stream, .state = work},
+                       .job = job,
+                       .crew = *crew,
+                       .ring = ring != NULL
+                                   ? *ring
+                                   : (kvf_ring){.slots = 1, .frame_bytes = UINT64_MAX, .frames = 1},
+                       .ring_side = ring != NULL ? !request->far : KVF_NO_RING,
+                       .request = request,
+                       .lock = PTHREAD_MUTEX_INITIALIZER};
+    uint64_t open_bytes =
+        ring != NULL ? kvf_min(request->bytes, ring->slots * ring->frame_bytes) : request->bytes;
+    work->task_bytes = kvf_round_up(kvf_clamp(open_bytes / (TASKS_PER_DEPTH * crew->depth),
+                                              crew->min_task_bytes, KVF_MAX_TASK_BYTES),
+                                    TASK_UNIT);
+    work->crew.workers =
+        (uint32_t)kvf_min(crew->workers, kvf_divide_up(open_bytes, work->task_bytes));
+    if (kvf_request_has_device_ids(request)) {
+        KVF_TRY(make_twin(work, id_lists));
+    }
+    kvf_chunker_init(&work->frames, work->request, kvf_chunk_whole(request),
+                     work->ring.frame_bytes);
+    KVF_TRY(kvf_workers_prepare(workers_of(work)));
+    return job->device != NULL ? kvf_watcher_prepare(&job->context->watcher) : KVF_OK;
+}
+
+void kvf_work_free(kvf_work *work)
+{
+    if (work == NULL) {
+        return;
+    }
+    kvf_request_free_lists(&work->resolved, work->job->context);
+    pthread_mutex_destroy(&work->lock);
+    free(work);
+}

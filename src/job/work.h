@@ -1,0 +1,67 @@
+/* The part of a copy that host threads do. It is cut into frames, which pass through a pinned ring
+ * if one side is a device, and each frame into tasks that workers take. The stream and the workers
+ * meet only in the job's record: the stream counts up `reached`, and the workers `released`. */
+#ifndef KVF_JOB_WORK_H
+#define KVF_JOB_WORK_H
+
+#include "job/job.h"
+#include "request/walk.h"
+
+#define KVF_MAX_TASK_BYTES KVF_MIB
+
+/* How a request passes through a ring. */
+typedef struct kvf_ring {
+    uint64_t start, slot_bytes;
+    uint32_t slots;
+    uint64_t frame_bytes;
+    uint32_t frames;
+} kvf_ring;
+
+static inline uint64_t kvf_ring_slot(const kvf_ring *ring, uint32_t frame)
+{
+    return ring->start + frame % ring->slots * ring->slot_bytes;
+}
+
+typedef struct kvf_task {
+    kvf_hop hop;
+    uint32_t frame;
+} kvf_task;
+
+/* One worker's stay with a job. */
+typedef struct kvf_shift {
+    kvf_job *job;
+    bool took_any;
+} kvf_shift;
+
+typedef struct kvf_crew {
+    /* Takes tasks until kvf_shift_take has none, and finishes each. */
+    void (*run)(kvf_shift *shift);
+    /* NULL, or what one worker does after the last task and before the stream goes on. */
+    void (*conclude)(kvf_job *job);
+    kvf_work_kind kind;
+    uint32_t workers;
+    uint32_t depth; /* tasks under way at once, over all workers */
+    uint64_t min_task_bytes;
+} kvf_crew;
+
+/* `ring` is NULL where no side is a device. `id_lists` says where the ids that only the stream
+ * knows will be, once it has reached the copy. */
+kvf_status kvf_work_create(kvf_job *job, const kvf_crew *crew, const kvf_ring *ring,
+                           const uint64_t id_lists[KVF_SIDES]);
+void kvf_work_free(kvf_work *work);
+
+void kvf_work_start(kvf_work *work);
+
+/* Instead of kvf_work_start: does it all on this thread, for a job with no stream. */
+void kvf_work_run_here(kvf_work *work);
+
+/* Whether any task has been taken. */
+bool kvf_work_has_begun(kvf_work *work);
+
+/* No further task starts, and the stream is released when those under way have ended. */
+void kvf_work_cancel(kvf_work *work);
+
+bool kvf_shift_take(kvf_shift *shift, kvf_task *task);
+void kvf_shift_finish(kvf_shift *shift, const kvf_task *task);
+
+#endif

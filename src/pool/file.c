@@ -1,0 +1,200 @@
+/* Pools in files: opening, creating and preallocating. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "pool/pool.h"
+
+#define USUAL_SECTOR_BYTES (4 * KVF_KIB)
+/* Below this, reading and rewriting the sectors at an item's ends costs more than the page cache.
+ */
+#define MIN_UNALIGNED_DIRECT_BYTES (64 * KVF_KIB)
+
+static kvf_status file_error(const char *verb, const char *path, int error)
+{
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot %s %.250s: %s", verb, path,
+                       kvf_os_error_text(error));
+}
+
+static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bool *created)
+{
+    int fd = read_only ? -1 : open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    *created = fd >= 0;
+    if (read_only || (fd < 0 && errno == EEXIST)) {
+        /* O_NONBLOCK, or a FIFO would wait for a writer. */
+        fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_CLOEXEC);
+    }
+    if (fd < 0) {
+        file->fd = -1;
+        return file_error("open", path, errno);
+    }
+    fcntl(fd, F_SETFL, 0);
+    kvf_file_inspect(file, fd, !read_only);
+    file->fd = fd;
+    file->path = strdup(path);
+    return file->path != NULL ? KVF_OK : kvf_out_of_memory("a path");
+}
+
+static kvf_status allocation_error(const kvf_file *file, uint64_t bytes, int error)
+{
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %.250s: %s",
+                       bytes, file->path, kvf_os_error_text(error));
+}
+
+/* The size comes first and at once, since a fallocate that is cut short leaves one in between. */
+static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64_t bytes)
+{
+    int error = ftruncate(file->fd, (off_t)bytes) == 0 ? EINTR : errno;
+    while (error == EINTR) {
+        error = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
+    }
+    if (error == EOPNOTSUPP || error == ENOSYS) {
+        kvf_fall_back(context, KVF_COUNT_SPARSE, file->path);
+        return KVF_OK;
+    }
+    return error == 0 ? KVF_OK : allocation_error(file, bytes, error);
+}
+
+/* A file gets its size last, so that a kill or a power cut leaves one that is empty, or holds only
+ * its label, or is whole. */
+static kvf_status set_up(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                         uint64_t bytes)
+{
+    const kvf_file *file = &pool->files[stripe];
+    if (!kvf_file_size_is_allowed(bytes)) {
+        return allocation_error(file, bytes, EFBIG);
+    }
+    int error = kvf_file_sync_name(file->path);
+    if (error != 0) {
+        return file_error("sync the directory of", file->path, error);
+    }
+    if (pool->packed != KVF_PACKING_NONE) {
+        KVF_TRY(kvf_pool_label_file(pool, desc, stripe, true));
+        KVF_TRY(kvf_io_sync(file, &error));
+    }
+    return bytes > 0 ? preallocate(pool->context, file, bytes) : KVF_OK;
+}
+
+static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                            uint64_t bytes)
+{
+    const kvf_file *file = &pool->files[stripe];
+    bool packed = pool->packed != KVF_PACKING_NONE;
+    bytes += packed ? KVF_LABEL_BYTES : 0;
+    char first;
+    off_t size = lseek(file->fd, 0, SEEK_END);
+    if (size < 0 || pread(file->fd, &first, 0, 0) < 0) {
+        return file_error("use", file->path, errno);
+    }
+    bool unfinished = size == 0 || (packed && (uint64_t)size <= KVF_LABEL_BYTES &&
+                                    kvf_pool_label_file(pool, desc, stripe, false) == KVF_OK);
+    if (unfinished && (pool->flags & KVF_POOL_READ_ONLY) == 0) {
+        kvf_status status = set_up(pool, desc, stripe, bytes);
+        /* A failed try keeps its blocks. */
+        return status == KVF_OK || ftruncate(file->fd, 0) == 0
+                   ? status
+                   : kvf_fail_os(status, kvf_last_os_error(), "%s, and cannot empty it again",
+                                 kvf_last_error());
+    }
+    if (packed && (uint64_t)size >= KVF_LABEL_BYTES) {
+        KVF_TRY(kvf_pool_label_file(pool, desc, stripe, false));
+    }
+    if ((uint64_t)size < bytes) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "%.250s is too small: it has %" PRIu64
+                        " bytes, and the pool needs %" PRIu64,
+                        file->path, (uint64_t)size, bytes);
+    }
+    return KVF_OK;
+}
+
+static void choose_caching(kvf_pool_state *pool, kvf_file *file, uint64_t item_bytes)
+{
+    bool pays = !file->in_memory &&
+                (item_bytes % USUAL_SECTOR_BYTES == 0 || item_bytes >= MIN_UNALIGNED_DIRECT_BYTES);
+    bool wanted =
+        (pool->flags & KVF_POOL_DIRECT) != 0 || (pays && (pool->flags & KVF_POOL_BUFFERED) == 0);
+    if (wanted && !kvf_file_try_direct(file)) {
+        kvf_fall_back(pool->context, KVF_COUNT_BUFFERED, file->path);
+    }
+    if (file->alignment == 0) {
+        posix_fadvise(file->fd, 0, 0,
+                      POSIX_FADV_RANDOM); /* every read asks for all that it needs */
+    }
+}
+
+static kvf_status check_desc(const kvf_pool_desc *desc, uint64_t item_bytes)
+{
+    if (desc->path_count == 0 || desc->path_count > KVF_MAX_FILES) {
+        return kvf_fail(KVF_ERROR_INVALID, "desc.path_count is %u; it must be from 1 to %u",
+                        desc->path_count, KVF_MAX_FILES);
+    }
+    for (uint32_t i = 0; i < desc->path_count; i++) {
+        if (desc->paths == NULL || desc->paths[i] == NULL) {
+            return kvf_fail(KVF_ERROR_INVALID, "desc.paths[%u] is NULL", i);
+        }
+    }
+    if ((desc->flags & KVF_POOL_BUFFERED) != 0 && (desc->flags & KVF_POOL_DIRECT) != 0) {
+        return kvf_fail(KVF_ERROR_INVALID, "desc.flags asks for both buffered and direct I/O");
+    }
+    uint64_t bytes = kvf_divide_up(desc->items, desc->path_count) * item_bytes +
+                     (desc->packed != KVF_PACKING_NONE ? KVF_LABEL_BYTES : 0);
+    if (bytes >= KVF_MAX_FILE_BYTES) {
+        return kvf_fail(KVF_ERROR_INVALID, "a file would have %" PRIu64 " bytes; the limit is %llu",
+                        bytes, KVF_MAX_FILE_BYTES);
+    }
+    return KVF_OK;
+}
+
+static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes,
+                           bool *created)
+{
+    bool read_only = (desc->flags & KVF_POOL_READ_ONLY) != 0;
+    for (uint32_t i = 0; i < desc->path_count; i++) {
+        kvf_file *file = &pool->files[pool->file_count++];
+        KVF_TRY(open_file(file, desc->paths[i], read_only, &created[i]));
+        uint32_t same = kvf_files_find(pool->files, i, file);
+        if (same < i) {
+            return kvf_fail(KVF_ERROR_INVALID,
+                            "desc.paths[%u] and desc.paths[%u] are the same file", same, i);
+        }
+    }
+    for (uint32_t i = 0; i < desc->path_count; i++) {
+        uint64_t items = desc->items / desc->path_count + (i < desc->items % desc->path_count);
+        KVF_TRY(make_room(pool, desc, i, items * item_bytes));
+        choose_caching(pool, &pool->files[i], item_bytes);
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes)
+{
+    KVF_TRY(check_desc(desc, item_bytes));
+    pool->files = calloc(desc->path_count, sizeof *pool->files);
+    if (pool->files == NULL) {
+        return kvf_out_of_memory("the files");
+    }
+    bool created[KVF_MAX_FILES] = {false};
+    kvf_status status = open_all(pool, desc, item_bytes, created);
+    for (uint32_t i = 0; i < desc->path_count && status != KVF_OK; i++) {
+        if (created[i]) {
+            unlink(desc->paths[i]);
+        }
+    }
+    /* An address is the file's index times KVF_MAX_FILE_BYTES, plus the offset; a stripe, a page.
+     */
+    for (uint32_t i = 0; i < desc->plane_count && desc->path_count > 1; i++) {
+        pool->planes[i].page_items = desc->path_count;
+        pool->planes[i].page_stride = item_bytes;
+        pool->planes[i].item_stride = KVF_MAX_FILE_BYTES;
+    }
+    return status;
+}
+
+void kvf_pool_close_files(kvf_pool_state *pool)
+{
+    kvf_files_close(&pool->context->io, pool->files, pool->file_count);
+}

@@ -1,0 +1,129 @@
+/* Packed pools: where heads and tails lie in a slot, and the label at the start of each file. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "codec/format.h"
+#include "pool/pool.h"
+
+/* Larger slots start on a sector; that wastes a sixteenth at most. */
+#define MIN_SECTOR_ALIGNED_BYTES (16 * KVF_LABEL_BYTES)
+
+_Static_assert((int)KVF_PACKING_BF16 == KVF_CODE_BF16 && (int)KVF_PACKING_FP16 == KVF_CODE_FP16 &&
+                   (int)KVF_PACKING_FP8 == KVF_CODE_FP8,
+               "a packing is its code");
+
+typedef struct label {
+    char magic[8];
+    uint32_t version, code;
+    uint32_t plane_count, plane_check;
+    uint64_t slot_bytes;
+    uint32_t stripe, stripes;
+} label;
+
+static uint64_t sum_over_blocks(uint32_t code, uint64_t bytes,
+                                uint32_t (*size_of)(uint32_t code, uint32_t groups))
+{
+    uint32_t rest = (uint32_t)(bytes % kvf_block_bytes(code));
+    return bytes / kvf_block_bytes(code) * size_of(code, KVF_BLOCK_GROUPS) +
+           (rest != 0 ? size_of(code, kvf_block_groups(code, rest)) : 0);
+}
+
+kvf_status kvf_pool_lay_out_slots(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                                  uint64_t *slot_bytes)
+{
+    kvf_packed_plane *packed = malloc(desc->plane_count * sizeof *packed);
+    pool->packed_planes = packed;
+    if (packed == NULL) {
+        return kvf_out_of_memory("the planes");
+    }
+    uint64_t at = 0;
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        packed[i].bytes = pool->planes[i].segment_bytes;
+        packed[i].head_bytes = sum_over_blocks(pool->packed, packed[i].bytes, kvf_head_bytes);
+        pool->planes[i].base = at;
+        at += packed[i].head_bytes;
+    }
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        packed[i].to_tails = at - pool->planes[i].base;
+        at += sum_over_blocks(pool->packed, packed[i].bytes, kvf_tail_bytes);
+    }
+    pool->slot_bytes = *slot_bytes =
+        at >= MIN_SECTOR_ALIGNED_BYTES ? kvf_round_up(at, KVF_LABEL_BYTES) : at;
+    if (*slot_bytes > INT64_MAX / 2 / desc->items) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "the pool's size overflows: %" PRIu64 " slots of %" PRIu64 " bytes",
+                        desc->items, *slot_bytes);
+    }
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        pool->planes[i].base += pool->place == KVF_FILE ? KVF_LABEL_BYTES : 0;
+        pool->planes[i].item_stride = *slot_bytes;
+        pool->planes[i].segment_bytes = packed[i].head_bytes;
+    }
+    return KVF_OK;
+}
+
+void kvf_pool_show_unpacked(kvf_pool_state *pool)
+{
+    kvf_layout *layout = &pool->layout;
+    layout->item_bytes = 0;
+    for (uint32_t i = 0; i < layout->plane_count; i++) {
+        layout->bytes[i] = pool->planes[i].segment_bytes = pool->packed_planes[i].bytes;
+        layout->item_bytes += layout->bytes[i];
+    }
+    if (pool->place == KVF_HOST) {
+        layout->extents[0] = pool->memory;
+        layout->extent_count = 1;
+    }
+}
+
+static kvf_status compare_labels(const char *path, const label *found, const label *own)
+{
+    if (memcmp(found->magic, own->magic, sizeof own->magic) != 0) {
+        return kvf_fail(KVF_ERROR_INVALID, "%.250s is not a packed pool", path);
+    }
+    if (found->version != own->version) {
+        return kvf_fail(KVF_ERROR_INVALID, "%.250s is in version %u of the packed format, not %u",
+                        path, found->version, own->version);
+    }
+    if (found->code != own->code) {
+        return kvf_fail(KVF_ERROR_INVALID, "%.250s is packed as %s, not %s", path,
+                        kvf_packing_name(found->code), kvf_packing_name(own->code));
+    }
+    if (found->stripe != own->stripe || found->stripes != own->stripes) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "%.250s was made as desc.paths[%u] of %u, not [%u] of %u", path,
+                        found->stripe, found->stripes, own->stripe, own->stripes);
+    }
+    if (memcmp(found, own, sizeof *own) != 0) {
+        return kvf_fail(KVF_ERROR_INVALID,
+                        "%.250s was made for other planes: %u in slots of %" PRIu64
+                        " bytes, where the pool has %u in %" PRIu64,
+                        path, found->plane_count, found->slot_bytes, own->plane_count,
+                        own->slot_bytes);
+    }
+    return KVF_OK;
+}
+
+kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                               bool is_new)
+{
+    label own = {"kvfpack", KVF_PACKED_VERSION, pool->packed, desc->plane_count,
+                 0,         pool->slot_bytes,   stripe,       desc->path_count};
+    for (uint32_t i = 0; i < desc->plane_count; i++) {
+        own.plane_check += kvf_check_term((uint32_t)pool->packed_planes[i].bytes, i);
+    }
+    label found = own;
+    const kvf_file *file = &pool->files[stripe];
+    kvf_io_op op = {.file = file,
+                    .writes = is_new,
+                    .bytes = sizeof found,
+                    .vector_count = 1,
+                    .vectors = {{&found, sizeof found}}};
+    kvf_io_buffer bounce = {0};
+    int os_error = 0;
+    kvf_status status = kvf_io_transfer(pool->context, &op, &bounce, &os_error);
+    free(bounce.start);
+    return status == KVF_OK ? compare_labels(file->path, &found, &own)
+                            : kvf_fail_os(status, os_error, "%s", kvf_last_error());
+}

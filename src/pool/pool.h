@@ -1,0 +1,91 @@
+/* Pools and their handles. */
+#ifndef KVF_POOL_POOL_H
+#define KVF_POOL_POOL_H
+
+#include "context/pin.h"
+#include "context/probe.h"
+#include "core/layout.h"
+
+/* What comes before the first slot of a packed file: one sector. */
+#define KVF_LABEL_BYTES (4 * KVF_KIB)
+
+/* A plane's base in a packed pool is that of its heads. */
+typedef struct kvf_packed_plane {
+    uint64_t bytes, head_bytes; /* of an item */
+    uint64_t to_tails;          /* from its first head */
+} kvf_packed_plane;
+
+struct kvf_pool_state {
+    kvf_context *context;
+    kvf_pool handle;
+    kvf_place place;
+    uint32_t flags;
+    int device;           /* -1: none */
+    bool table_on_device; /* so only that device can find the planes behind it */
+    kvf_plane *planes;    /* as the caller sees them */
+    kvf_layout layout;
+    uint32_t users; /* calls and copies; under the context's lock */
+
+    kvf_range memory; /* what the pool allocated, on the host or the device */
+    int numa_node;
+    kvf_pins pins;
+    bool pins_borrowed; /* so it is in the context's list of such pools */
+    LIST_ENTRY(kvf_pool_state) pinning_link;
+    uint64_t capacity; /* in items, for the grower, which starts before the layout is made */
+    _Atomic uint64_t pinned_items;
+    pthread_t grower;
+    bool grower_started;
+    _Atomic bool growing;
+
+    /* How far a host pool is known to be pinned. */
+    pthread_mutex_t reach_lock;
+    kvf_reach reach;
+    uint64_t reached, reach_unpinnings;
+    int reach_device;
+
+    kvf_file *files;
+    uint32_t file_count;
+
+    kvf_packing packed;
+    kvf_packed_plane *packed_planes;
+    uint64_t slot_bytes;
+};
+
+/* handles.c: gives a pool its handle, or takes that away. Calls that hold the pool go on. */
+kvf_status kvf_pool_enrol(kvf_context *context, kvf_pool_state *pool, kvf_pool *handle);
+kvf_status kvf_pool_withdraw(kvf_context *context, kvf_pool handle, kvf_pool_state **pool);
+
+/* Both need the context's lock. `name` is the argument's, for the error. */
+kvf_status kvf_pool_hold(kvf_context *context, kvf_pool handle, const char *name,
+                         kvf_pool_state **pool);
+void kvf_pool_drop(kvf_pool_state *pool);
+
+/* memory.c: pools in host or device memory. */
+kvf_status kvf_pool_borrow(kvf_pool_state *pool, const kvf_pool_desc *desc);
+kvf_status kvf_pool_allocate(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes);
+void kvf_pool_release_memory(kvf_pool_state *pool);
+
+/* How the entered device reaches the whole of a host pool. */
+kvf_reach kvf_pool_reach(kvf_pool_state *pool, kvf_probe *probe, int device);
+
+/* pins.c: borrowed memory stays pinned while any pool that asked for that is open. The second
+ * also undoes the registrations of a pool's own memory. The device must be entered. */
+kvf_status kvf_pool_pin(kvf_pool_state *pool, kvf_device *device);
+void kvf_pool_unpin(kvf_pool_state *pool, kvf_device *device);
+
+/* file.c */
+kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                               uint64_t item_bytes);
+void kvf_pool_close_files(kvf_pool_state *pool);
+
+/* packed.c. The first turns item-major planes into their heads, for the pool to be made; the
+ * second gives them their unpacked sizes back. */
+kvf_status kvf_pool_lay_out_slots(kvf_pool_state *pool, const kvf_pool_desc *desc,
+                                  uint64_t *slot_bytes);
+void kvf_pool_show_unpacked(kvf_pool_state *pool);
+
+/* Writes the label of a new file, or checks that of an old one. */
+kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
+                               bool is_new);
+
+#endif
