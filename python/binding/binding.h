@@ -51,9 +51,10 @@ typedef struct Cargo {
 
 /* ---- module.c ---- */
 
-/* Functions of the Python half. */
+/* What the Python half offers. */
 extern struct Hooks {
-    PyObject *make_error, *log, *current_stream, *stream_handle, *integers;
+    PyObject *make_error, *refusal, *refuse_pickling, *log, *current_stream, *stream_handle,
+        *integers, *spans_type;
 } hooks;
 
 extern PyTypeObject *context_type, *pool_type, *ticket_type;

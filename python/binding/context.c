@@ -273,15 +273,21 @@ static PyMethodDef methods[] = {
     {"copy", METHOD(context_copy), METH_FASTCALL | METH_KEYWORDS,
      "copy($self, dst, dst_ids, src, src_ids, *, planes=None, dst_planes=None, src_planes=None, "
      "skip_negative=False, " OPTIONS_SIGNATURE
-     "Enqueue the copy of item src_ids[i] to item dst_ids[i], and return its Ticket."},
+     "Enqueue the copy of item src_ids[i] to item dst_ids[i], and return its Ticket.\n\n"
+     "A bad request raises here, before a byte moves; a later failure is on the ticket.\n"
+     "Ids on the host may be reused at once. The pools, ids on a device and `keep` are\n"
+     "held until the copy is over. A stream of None is the framework's current one."},
     {"copy_spans", METHOD(context_copy_spans), METH_FASTCALL | METH_KEYWORDS,
      "copy_spans($self, dst, src, sizes, *, " OPTIONS_SIGNATURE
-     "Enqueue the copy of sizes[i] bytes between two Spans, and return its Ticket."},
+     "Enqueue the copy of sizes[i] bytes between two Spans, and return its Ticket.\n\n"
+     "The memory must stay until the copy is over, so pass its owner as `keep`.\n"
+     "Descriptors may be closed at once. Errors and streams are as for copy."},
     {"synchronize", METHOD(context_synchronize), METH_VARARGS | METH_KEYWORDS,
      "synchronize($self, timeout=None)\n--\n\n"
      "Wait for the copies so far. Raise, once, the first error of a ticket dropped unread."},
     {"close", METHOD(context_close), METH_NOARGS,
-     "close($self)\n--\n\nWait for every copy and close every pool. Raise as synchronize does."},
+     "close($self)\n--\n\nWait for every copy, and close every store and pool.\n\n"
+     "Raise as synchronize does, and close even then. A second call does nothing."},
     {"counters", METHOD(context_counters), METH_NOARGS,
      "counters($self)\n--\n\nThe counts of copies, bytes, routes and fallbacks, by name."},
     {"_open", METHOD(context_open), METH_VARARGS, NULL},

@@ -113,7 +113,7 @@ static bool is_given(const PyObject *value)
 /* -1 unless `value` is an integer that fits; an exception may then be pending. */
 static int64_t as_uint32(PyObject *value)
 {
-    long long number = value ? PyLong_AsLongLong(value) : -1;
+    long long number = value && !PyBool_Check(value) ? PyLong_AsLongLong(value) : -1;
     return number < 0 || number > UINT32_MAX ? -1 : number;
 }
 
@@ -370,7 +370,7 @@ static bool parse_fds(PyObject *value, const char *name, size_t count, SpanSide 
 static bool parse_spans(PyObject *value, const char *name, size_t count, SpanSide *side)
 {
     static const char *const places[] = {"host", "device", "file"};
-    if (!PyTuple_Check(value) || PyTuple_Size(value) != 3) {
+    if (!PyObject_TypeCheck(value, (PyTypeObject *)hooks.spans_type) || PyTuple_Size(value) < 3) {
         return fail_argument(name, "a kvferry.Spans", value);
     }
     bool is_dst = name[0] == 'd';

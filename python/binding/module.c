@@ -7,19 +7,23 @@ struct Hooks hooks;
 PyTypeObject *context_type, *pool_type, *ticket_type;
 unsigned fork_count;
 
-static PyObject *raise_error(kvf_status status, PyObject *message, int os_error, PyObject *failed)
+/* Consumes `error`. */
+static PyObject *raise_made(PyObject *error)
 {
-    if (!message) {
-        return NULL;
-    }
-    PyObject *error = PyObject_CallFunction(hooks.make_error, "iOiO", (int)status, message,
-                                            os_error, failed ? failed : Py_None);
-    Py_DECREF(message);
     if (error) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);
     }
     return NULL;
+}
+
+static PyObject *raise_error(kvf_status status, PyObject *message, int os_error, PyObject *failed)
+{
+    if (!message) {
+        return NULL;
+    }
+    return raise_made(PyObject_CallFunction(hooks.make_error, "iNiO", (int)status, message,
+                                            os_error, failed ? failed : Py_None));
 }
 
 PyObject *fail(kvf_status status, const char *format, ...)
@@ -43,7 +47,7 @@ PyObject *fail_argument(const char *name, const char *wanted, PyObject *value)
         return NULL;
     }
     PyErr_Clear();
-    return fail(KVF_ERROR_INVALID, "%s must be %s, not %.80R", name, wanted, value);
+    return raise_made(PyObject_CallFunction(hooks.refusal, "ssO", name, wanted, value));
 }
 
 bool succeeded(kvf_status status)
@@ -110,6 +114,9 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 static PyObject *connect_hooks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     return none_if(import_hook("kvferry._errors", "make_error", &hooks.make_error) &&
+                   import_hook("kvferry._arguments", "refusal", &hooks.refusal) &&
+                   import_hook("kvferry._errors", "refuse_pickling", &hooks.refuse_pickling) &&
+                   import_hook("kvferry._types", "Spans", &hooks.spans_type) &&
                    import_hook("kvferry._errors", "log", &hooks.log) &&
                    import_hook("kvferry._streams", "current", &hooks.current_stream) &&
                    import_hook("kvferry._streams", "handle", &hooks.stream_handle) &&

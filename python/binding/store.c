@@ -5,7 +5,8 @@
 #include <string.h>
 
 struct Store {
-    PyObject_HEAD Context *context;
+    PyObject base;
+    Context *context;
     Store *next;       /* in its context's list, while it has a handle */
     kvf_store *handle; /* NULL once closed */
     size_t calls;
@@ -45,7 +46,8 @@ static bool parse_key(PyObject *item, Py_ssize_t index, kvf_key *key)
 static bool parse_keys(PyObject *value, Keys *keys)
 {
     bool is_one = PyBytes_Check(value) || PyUnicode_Check(value) || PyByteArray_Check(value);
-    PyObject *items = is_one ? NULL : PySequence_Tuple(value);
+    /* A set would pair its keys with the ids in any order. */
+    PyObject *items = is_one || PyAnySet_Check(value) ? NULL : PySequence_Tuple(value);
     if (!items) {
         return fail_argument("keys", "a list of bytes", value);
     }
@@ -283,11 +285,20 @@ static PyObject *store_flush(Store *store, PyObject *Py_UNUSED(args))
     return end_submit(store, thread, status, ticket, request, NULL);
 }
 
-static PyObject *store_lookup(Store *store, PyObject *key_list)
+/* For the calls whose only argument is `keys`. */
+static bool take_keys(PyObject *args, PyObject *keywords, Keys *keys)
+{
+    static char *names[] = {"keys", NULL};
+    PyObject *value;
+    return PyArg_ParseTupleAndKeywords(args, keywords, "O", names, &value) &&
+           parse_keys(value, keys);
+}
+
+static PyObject *store_lookup(Store *store, PyObject *args, PyObject *keywords)
 {
     Keys keys = {0};
     uint64_t hits = 0;
-    bool ok = parse_keys(key_list, &keys) && check_open(store);
+    bool ok = take_keys(args, keywords, &keys) && check_open(store);
     if (ok) {
         PyThreadState *thread = begin_call(store);
         ok = end_call(store, thread, kvf_store_lookup(store->handle, keys.keys, keys.count, &hits));
@@ -296,11 +307,11 @@ static PyObject *store_lookup(Store *store, PyObject *key_list)
     return ok ? PyLong_FromUnsignedLongLong(hits) : NULL;
 }
 
-static PyObject *apply(Store *store, PyObject *key_list,
+static PyObject *apply(Store *store, PyObject *args, PyObject *keywords,
                        kvf_status (*call)(kvf_store *, const kvf_key *, uint64_t))
 {
     Keys keys = {0};
-    bool ok = parse_keys(key_list, &keys) && check_open(store);
+    bool ok = take_keys(args, keywords, &keys) && check_open(store);
     if (ok) {
         PyThreadState *thread = begin_call(store);
         ok = end_call(store, thread, call(store->handle, keys.keys, keys.count));
@@ -309,14 +320,14 @@ static PyObject *apply(Store *store, PyObject *key_list,
     return none_if(ok);
 }
 
-static PyObject *store_touch(Store *store, PyObject *key_list)
+static PyObject *store_touch(Store *store, PyObject *args, PyObject *keywords)
 {
-    return apply(store, key_list, kvf_store_touch);
+    return apply(store, args, keywords, kvf_store_touch);
 }
 
-static PyObject *store_delete(Store *store, PyObject *key_list)
+static PyObject *store_delete(Store *store, PyObject *args, PyObject *keywords)
 {
-    return apply(store, key_list, kvf_store_delete);
+    return apply(store, args, keywords, kvf_store_delete);
 }
 
 /* ---- Reports ---- */
@@ -351,12 +362,14 @@ static PyObject *store_closed(Store *store, void *Py_UNUSED(closure))
 }
 
 static PyMethodDef methods[] = {
-    {"lookup", METHOD(store_lookup), METH_O,
-     "lookup($self, keys, /)\n--\n\nHow many leading keys are present."},
-    {"touch", METHOD(store_touch), METH_O,
-     "touch($self, keys, /)\n--\n\nMake the local keys the most recent, as a put or a get does."},
-    {"delete", METHOD(store_delete), METH_O,
-     "delete($self, keys, /)\n--\n\nRemove the keys from every tier."},
+    {"lookup", METHOD(store_lookup), METH_VARARGS | METH_KEYWORDS,
+     "lookup($self, keys)\n--\n\nHow many leading keys are present. It reserves none, and a server "
+     "out of reach is a miss."},
+    {"touch", METHOD(store_touch), METH_VARARGS | METH_KEYWORDS,
+     "touch($self, keys)\n--\n\nMake the local keys the most recent, as a put or a get does."},
+    {"delete", METHOD(store_delete), METH_VARARGS | METH_KEYWORDS,
+     "delete($self, keys)\n--\n\nRemove the keys from every tier. After an error the local ones "
+     "have still forgotten them."},
     {"counters", METHOD(store_counters), METH_NOARGS,
      "counters($self)\n--\n\nThe counts of hits, misses, evictions and errors, by name."},
     {"metrics", METHOD(store_metrics), METH_NOARGS,

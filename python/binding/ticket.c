@@ -294,10 +294,17 @@ static PyObject *ticket_field(Ticket *ticket, void *field)
     }
 }
 
+static PyObject *ticket_reduce(PyObject *ticket, PyObject *Py_UNUSED(args))
+{
+    return PyObject_CallFunctionObjArgs(hooks.refuse_pickling, ticket, NULL);
+}
+
 static PyMethodDef methods[] = {
     {"wait", METHOD(ticket_wait), METH_VARARGS | METH_KEYWORDS,
      "wait($self, timeout=None)\n--\n\n"
-     "Wait until nothing of the copy can still write, and raise its error if it has one."},
+     "Wait until nothing of the copy can still write, and raise its error if it has one.\n\n"
+     "After `timeout` seconds, raise WaitTimeoutError; the copy goes on."},
+    {"__reduce__", ticket_reduce, METH_NOARGS, NULL},
     {0},
 };
 
@@ -309,7 +316,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     FIELD("done", DONE, "Whether the copy is over. Only wait() says whether it succeeded."),
     FIELD("failed", FAILED, "The positions in the id or span lists that failed, once it is over."),
-    FIELD("route", ROUTE, "The route taken; None for an empty request."),
+    FIELD("route", ROUTE, "The route taken; None for an empty request, and for a store's."),
     FIELD("reason", REASON, "Why that route."),
     FIELD("io", IO, "The file back end; None if no file took part."),
     FIELD("bytes", BYTES, "The size of the request."),
@@ -317,7 +324,9 @@ static PyGetSetDef properties[] = {
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "A copy that was enqueued. Dropping the ticket leaves the copy running."},
+    {Py_tp_doc,
+     "A copy that was enqueued. Any thread may use it, also after its context is closed.\n\n"
+     "Dropping the ticket leaves the copy running, and passes an unread error to the context."},
     {Py_tp_dealloc, ticket_dealloc},
     {Py_tp_methods, methods},
     {Py_tp_getset, properties},

@@ -55,4 +55,9 @@ __all__ = [
     "prefix_keys",
 ]
 
+# Tracebacks and pickles then name no private module.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__
+
 _native.connect_hooks()

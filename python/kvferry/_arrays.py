@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kvferry import _native
+from kvferry._arguments import refusal
 from kvferry._errors import Error, InvalidError
 from kvferry._types import Plane
 
@@ -33,7 +34,7 @@ def is_array(value: object) -> bool:
 def describe(value: Any, name: str, stream: int = 0) -> Array:
     """With a stream, a DLPack producer makes it wait for the tensor's contents."""
     if not is_array(value):
-        raise InvalidError(f"{name} must be a tensor, not {value!r:.80}")
+        raise refusal(name, "a tensor", value)
     try:
         if is_torch(value):
             array = _describe_torch(value)
@@ -81,7 +82,10 @@ def _describe_numpy(array: Any) -> Array:
         raise ValueError("it holds Python objects")
     size = getattr(array, "itemsize", None) or int(code[2:])
     is_integer = code[1] in "iu" and code[0] != (">" if sys.byteorder == "little" else "<")
-    dtype = f"{'int' if code[1] == 'i' else 'uint'}{8 * size}" if is_integer else code
+    if is_integer:
+        dtype = f"{'int' if code[1] == 'i' else 'uint'}{8 * size}"
+    else:
+        dtype = str(getattr(array, "dtype", code))
     address, read_only = interface["data"]
     strides = interface.get("strides") or _row_major(shape, size)
     return Array(address, shape, strides, size, dtype, None, read_only, array)

@@ -4,18 +4,16 @@ import atexit
 import contextlib
 import logging
 import os
-import struct
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Iterable
+from typing import Literal, TypeVar
 
 from kvferry import _native
+from kvferry._arguments import c_device, c_packing, c_path, choice, listed, truth, unsigned
 from kvferry._arrays import describe, is_array, plane_of
-from kvferry._errors import Error, InvalidError, choice, close_after_block, logger, unsigned
-from kvferry._pool import Pool
+from kvferry._errors import Error, InvalidError, close_after_block, logger, refuse_pickling
+from kvferry._pool import Like, Pool, c_planes, planes_like
 from kvferry._types import (
-    C_PLANE,
-    PACKINGS,
     PLACES,
     AddressInfo,
     ContextInfo,
@@ -29,14 +27,12 @@ from kvferry._types import (
     none_if_negative,
 )
 
-Like: TypeAlias = Pool | Sequence[int]
-"""A pool, or the bytes of an item in each plane."""
-
 _Context = TypeVar("_Context", bound="Context")
 
 # As in kvferry.h.
 _FAVORS = ("balance", "copy", "model")
 _ACCELERATORS = ("auto", "none", "cuda", "ascend")
+_FOUND: dict[int, Literal["cuda", "ascend"]] = {2: "cuda", 3: "ascend"}
 _NO_BATCH, _NO_HUGE_PAGES = 1, 2
 _LOG_WARNING, _LOG_DEBUG = 1, 2
 _PATH_CUFILE = 1
@@ -52,45 +48,18 @@ def _finish_queued_work() -> None:
             context.close()
 
 
-def _listed(name: str, values: Any, wanted: str) -> list[Any]:
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes):
-        raise InvalidError(f"{name} must be {wanted}, not {values!r:.80}")
-    listed = list(values)
-    if not listed:
-        raise InvalidError(f"{name} is empty")
-    return listed
-
-
-def _planes_like(like: Like) -> Sequence[Plane]:
-    if isinstance(like, Pool):
-        return like.planes
-    sizes = _listed("like", like, "a pool, or a list of item sizes")
-    return [Plane(segment_bytes=unsigned(f"like[{i}]", size)) for i, size in enumerate(sizes)]
-
-
-def _pack(plane: Plane, index: int) -> bytes:
-    if not isinstance(plane, Plane):
-        raise InvalidError(f"planes[{index}] must be a kvferry.Plane, not {plane!r:.80}")
-    try:
-        return C_PLANE.pack(*plane)
-    except (struct.error, TypeError, OverflowError):
-        raise InvalidError(f"planes[{index}] must hold unsigned 64-bit integers: {plane}") from None
-
-
-def _encode(path: Any) -> bytes:
-    with contextlib.suppress(TypeError, ValueError):
-        encoded = os.fsencode(path)
-        if b"\0" not in encoded:
-            return encoded
-    raise InvalidError(f"path must be the name of a file, not {path!r:.80}")
-
-
 class Context(_native.Context):
     """Drivers, worker threads and bounded staging memory. Any thread may use it.
 
     A size or count of 0 takes the library's default. `batch=False` never uses the driver's batch
     copy call. Routes are logged if the logger "kvferry" is at DEBUG when the context is made.
+    An accelerator that is named and missing raises UnavailableError.
+
+    A context is closed by close(), by the end of its `with` block, or at interpreter exit. It then
+    raises InvalidError, and in the child of a fork ForkedError.
     """
+
+    __reduce__ = refuse_pickling
 
     def __init__(
         self,
@@ -107,7 +76,8 @@ class Context(_native.Context):
     ) -> None:
         self._open(
             choice("accelerator", accelerator, _ACCELERATORS),
-            (0 if batch else _NO_BATCH) | (0 if huge_pages else _NO_HUGE_PAGES),
+            (0 if truth("batch", batch) else _NO_BATCH)
+            | (0 if truth("huge_pages", huge_pages) else _NO_HUGE_PAGES),
             unsigned("cpu_threads", cpu_threads, 32),
             unsigned("max_blocks", max_blocks, 32),
             unsigned("device_staging_bytes", device_staging_bytes),
@@ -134,10 +104,12 @@ class Context(_native.Context):
     ) -> Pool:
         """Borrow tensors, one plane each. Axis 0 is the item; if `paged`, axes 0 and 1 are.
 
-        `pin` pins host memory until the pool closes. A read-only array makes a read-only pool.
+        The pool holds the tensors, which must not be resized. `pin` pins host memory until the
+        pool closes. A read-only array makes a read-only pool.
         """
-        listed = [tensors] if is_array(tensors) else _listed("tensors", tensors, "tensors")
-        arrays = [describe(tensor, f"tensors[{i}]") for i, tensor in enumerate(listed)]
+        given = [tensors] if is_array(tensors) else listed("tensors", tensors, "a list of tensors")
+        paged, read_only = truth("paged", paged), truth("read_only", read_only)
+        arrays = [describe(tensor, f"tensors[{i}]") for i, tensor in enumerate(given)]
         planes, counts = zip(
             *[plane_of(array, f"tensors[{i}]", paged) for i, array in enumerate(arrays)],
             strict=True,
@@ -169,11 +141,14 @@ class Context(_native.Context):
         read_only: bool = False,
         keep: object = None,
     ) -> Pool:
-        """Borrow memory by its addresses. `keep` is held for as long as the pool uses it."""
+        """Borrow memory by its addresses. `keep` is held for as long as the pool uses it.
+
+        Host addresses cannot be checked: they must stay valid until the pool is closed.
+        """
         choice("place", place, PLACES[:2])
-        flags = (_PIN if pin else 0) | (_READ_ONLY if read_only else 0)
-        listed = _listed("planes", planes, "a list of kvferry.Plane")
-        return self._make_pool(place, listed, items, flags, device, wraps=True, keep=keep)
+        flags = _PIN * truth("pin", pin) | _READ_ONLY * truth("read_only", read_only)
+        words = c_planes(listed("planes", planes, "a list of kvferry.Plane"))
+        return self._make_pool(place, words, items, flags, device, wraps=True, keep=keep)
 
     def host_pool(
         self,
@@ -188,15 +163,22 @@ class Context(_native.Context):
 
         With `initial_items`, only those are pinned now and the rest in the background. Every item
         can be used at once. `packed` names the type of the values, which then travel packed.
+        A pool that the machine cannot hold raises NoMemoryError.
         """
         flags, initial = (0, 0) if initial_items is None else (_GROW, initial_items)
         return self._make_pool(
-            "host", _planes_like(like), items, flags, device, initial=initial, packed=packed
+            "host",
+            c_planes(planes_like(like)),
+            items,
+            flags,
+            device,
+            initial=initial,
+            packed=packed,
         )
 
     def device_pool(self, like: Like, items: int, *, device: int | None = None) -> Pool:
-        """Allocate device memory."""
-        return self._make_pool("device", _planes_like(like), items, 0, device)
+        """Allocate device memory, not zeroed. With no accelerator, raise UnavailableError."""
+        return self._make_pool("device", c_planes(planes_like(like)), items, 0, device)
 
     def file_pool(
         self,
@@ -211,21 +193,22 @@ class Context(_native.Context):
         """Create a file, or open it with its contents. Several paths stripe the items.
 
         `direct` forces O_DIRECT wherever it works, or forces the page cache. `packed` is as for
-        a host_pool.
+        a host_pool. An existing file is never truncated, and must be empty or large enough.
         """
         is_one = isinstance(path, str | bytes | os.PathLike)
-        paths = tuple(map(_encode, [path] if is_one else _listed("path", path, "a file name")))
-        flags = _READ_ONLY if read_only else 0
+        names = [path] if is_one else listed("path", path, "a file name, or a list of them")
+        paths = tuple(c_path("path", name) for name in names)
+        flags = _READ_ONLY * truth("read_only", read_only)
         if direct is not None:
-            flags |= _DIRECT if direct else _BUFFERED
+            flags |= _DIRECT if truth("direct", direct) else _BUFFERED
         return self._make_pool(
-            "file", _planes_like(like), items, flags, None, paths=paths, packed=packed
+            "file", c_planes(planes_like(like)), items, flags, None, paths=paths, packed=packed
         )
 
     def _make_pool(
         self,
         place: Place,
-        planes: Sequence[Plane] | bytes,
+        planes: bytes,
         items: int,
         flags: int,
         device: int | None,
@@ -236,18 +219,16 @@ class Context(_native.Context):
         paths: tuple[bytes, ...] = (),
         keep: object = None,
     ) -> Pool:
-        if not isinstance(planes, bytes):
-            planes = b"".join([_pack(plane, i) for i, plane in enumerate(planes)])
         pool = Pool._make(
             self,
             wraps,
             PLACES.index(place),
-            -1 if device is None else unsigned("device", device, 31),
+            c_device(device),
             unsigned("items", items),
             planes,
             flags,
             unsigned("initial_items", initial),
-            0 if packed is None else 1 + choice("packed", packed, PACKINGS),
+            c_packing(packed),
             paths,
             keep,
         )
@@ -258,26 +239,50 @@ class Context(_native.Context):
 
     def info(self) -> ContextInfo:
         """What this machine offers, and why the rest is unavailable."""
-        accelerator, *fields = self._info()
-        name = _ACCELERATORS[accelerator]
-        return ContextInfo(None if name == "none" else name, *fields)
+        kind, version, devices, threads, no_accelerator, no_kernels, no_batch, no_uring = (
+            self._info()
+        )
+        return ContextInfo(
+            accelerator=_FOUND.get(kind),
+            driver_version=version,
+            device_count=devices,
+            cpu_threads=threads,
+            no_accelerator=no_accelerator,
+            no_kernels=no_kernels,
+            no_batch=no_batch,
+            no_io_uring=no_uring,
+        )
 
     def device_info(self, device: int = 0) -> DeviceInfo:
+        """What a device is. With no accelerator, raise UnavailableError."""
         name, memory, cores, architecture, node = self._device_info(unsigned("device", device, 31))
-        return DeviceInfo(name, memory, cores, architecture, none_if_negative(node))
+        return DeviceInfo(
+            name=name,
+            memory_bytes=memory,
+            multiprocessors=cores,
+            architecture=architecture,
+            numa_node=none_if_negative(node),
+        )
 
     def address_info(self, address: int) -> AddressInfo:
         """Where an address lives."""
         place, device, pinned = self._address_info(unsigned("address", address))
-        return AddressInfo(PLACES[place], none_if_negative(device), bool(pinned))
+        return AddressInfo(
+            place=PLACES[place], device=none_if_negative(device), pinned=bool(pinned)
+        )
 
     def path_info(self, path: Path, *, cufile: bool = False) -> PathInfo:
         """Probe a directory, or the directory of a file, with real I/O on a temporary file.
 
         `cufile` also starts cuFile, and asks whether it accepts the file.
         """
-        fields = self._path_info(_encode(path), _PATH_CUFILE if cufile else 0)
+        fields = self._path_info(c_path("path", path), _PATH_CUFILE * truth("cufile", cufile))
         name, free, alignment, preallocates, io, no_cufile = fields
         return PathInfo(
-            name, free, alignment, bool(preallocates), io, os.fsdecode(no_cufile) or None
+            file_system=name,
+            free_bytes=free,
+            direct_alignment=alignment,
+            preallocates=bool(preallocates),
+            io=io,
+            no_cufile=os.fsdecode(no_cufile) or None,
         )

@@ -1,16 +1,15 @@
-"""Errors, checks of arguments, and the log."""
+"""Errors, and the log."""
 
 import logging
-import operator
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 logger = logging.getLogger("kvferry")
 
 
 class Error(Exception):
-    """The base of every error that kvferry raises."""
+    """The base of every error that kvferry raises. A later version may add subclasses."""
 
     failed: Sequence[int] = ()
     """From Ticket.wait: the positions in the id or span lists that failed."""
@@ -45,7 +44,10 @@ class DeviceLostError(Error):
 
 
 class FileError(Error, OSError):
-    """A file operation failed, or met the end of the file."""
+    """A file operation failed, and `errno` says why. It is None at the end of the file."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {**vars(self), "errno": self.errno}
 
 
 class CaptureError(Error):
@@ -81,11 +83,19 @@ _BY_STATUS: dict[int, type[Error]] = {
 
 
 def make_error(status: int, message: str, os_error: int, failed: list[int] | None) -> Error:
+    if message.startswith("desc."):  # a field of a C descriptor is the keyword of that name
+        message = message.removeprefix("desc.").replace(" desc.", " ")
     error = _BY_STATUS.get(status, Error)(message)
     error.failed = failed or []
     if os_error and isinstance(error, OSError):
         error.errno = os_error
     return error
+
+
+def refuse_pickling(handle: object) -> NoReturn:
+    raise InvalidError(
+        f"a {type(handle).__name__} belongs to its process, and cannot be pickled or copied"
+    )
 
 
 def close_after_block(close: Callable[[], None], raised: type[BaseException] | None) -> None:
@@ -98,20 +108,3 @@ def close_after_block(close: Callable[[], None], raised: type[BaseException] | N
 
 def log(level: int, message: bytes) -> None:
     logger.log((logging.ERROR, logging.WARNING, logging.DEBUG)[level], "%s", os.fsdecode(message))
-
-
-def unsigned(name: str, value: Any, bits: int = 64) -> int:
-    """Check an integer that C would otherwise cut short."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = -1
-    if not 0 <= number < 1 << bits:
-        raise InvalidError(f"{name} must be an integer from 0 to 2**{bits} - 1, not {value!r:.80}")
-    return number
-
-
-def choice(name: str, value: object, choices: Sequence[str]) -> int:
-    if not isinstance(value, str) or value not in choices:
-        raise InvalidError(f"{name} must be one of {', '.join(choices)}, not {value!r:.80}")
-    return choices.index(value)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvferry import _native
+from kvferry._arguments import refusal
 from kvferry._arrays import describe, is_array, is_torch
 from kvferry._errors import InvalidError
 from kvferry._streams import NULL_STREAM
@@ -63,7 +64,7 @@ def locate(
     if not is_array(value):
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
             return list(value)
-        raise InvalidError(f"{name} must be a list or an array of integers, not {value!r:.80}")
+        raise refusal(name, "a list or an array of integers", value)
     kind: type = type(value)
     teach_binding(kind)
     array = describe(value, name, stream)

@@ -1,12 +1,25 @@
 """Pools, and views of the memory that they own."""
 
 import functools
-from typing import Any, TypeVar
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from kvferry import _native
+from kvferry._arguments import listed, refusal, unsigned
 from kvferry._arrays import DLPACK_CPU, DLPACK_CUDA
-from kvferry._errors import InvalidError, unsigned
-from kvferry._types import C_PLANE, PACKINGS, PLACES, Place, Plane, PoolInfo, none_if_negative
+from kvferry._errors import InvalidError, refuse_pickling
+from kvferry._types import (
+    C_PLANE,
+    PACKINGS,
+    PLACES,
+    PLANE_FIELDS,
+    Place,
+    Plane,
+    PoolInfo,
+    none_if_negative,
+    plane_words,
+)
 
 _Pool = TypeVar("_Pool", bound="Pool")
 
@@ -14,11 +27,20 @@ _Pool = TypeVar("_Pool", bound="Pool")
 class View:
     """Bytes of a pool, shaped [items, bytes], for numpy.asarray or torch.from_dlpack.
 
-    The memory stays until the view and every array made from it are gone, whatever is closed.
+    Pool.view makes views. One waits for no copy. The memory stays until the view and every array
+    made from it are gone, whatever is closed.
     """
 
+    __reduce__ = refuse_pickling
+
     def __init__(
-        self, lease: object, address: int, shape: tuple[int, int], stride: int, device: int | None
+        self,
+        lease: object,
+        address: int,
+        shape: tuple[int, int],
+        stride: int,
+        device: int | None,
+        /,
     ) -> None:
         self._lease = lease
         self._address = address
@@ -59,8 +81,13 @@ class View:
 
 
 class Pool(_native.Pool):
-    """Items in one place, each with a part in every plane. A Context makes pools."""
+    """Items in one place, each with a part in every plane. A Context makes pools.
 
+    Any thread may use a pool. It is closed by close(), with its context, or once it is dropped and
+    its copies are over. A closed pool raises InvalidError.
+    """
+
+    __reduce__ = refuse_pickling
     _owns_memory = False
 
     def info(self) -> PoolInfo:
@@ -68,17 +95,20 @@ class Pool(_native.Pool):
         place, device, items, planes, node, item_bytes, *rest = self._info()
         pinned, growing, direct, packed, slot_bytes = rest
         return PoolInfo(
-            PLACES[place],
-            none_if_negative(device),
-            items,
-            tuple(Plane(*fields) for fields in C_PLANE.iter_unpack(planes)),
-            none_if_negative(node),
-            item_bytes,
-            pinned,
-            bool(growing),
-            bool(direct),
-            PACKINGS[packed - 1] if packed else None,
-            slot_bytes,
+            place=PLACES[place],
+            device=none_if_negative(device),
+            items=items,
+            planes=tuple(
+                Plane(**dict(zip(PLANE_FIELDS, words, strict=True)))
+                for words in C_PLANE.iter_unpack(planes)
+            ),
+            numa_node=none_if_negative(node),
+            item_bytes=item_bytes,
+            pinned_items=pinned,
+            growing=bool(growing),
+            direct=bool(direct),
+            packed=PACKINGS[packed - 1] if packed else None,
+            slot_bytes=slot_bytes,
         )
 
     @functools.cached_property
@@ -129,3 +159,31 @@ class Pool(_native.Pool):
             f"<kvferry.Pool, {self.place}: {self.items} items of {self.item_bytes} bytes "
             f"in {len(self.planes)} planes>"
         )
+
+
+Like: TypeAlias = Pool | Sequence[int]
+"""A pool, or the bytes of an item in each plane."""
+
+
+def planes_like(like: Like) -> Sequence[Plane]:
+    if isinstance(like, Pool):
+        return like.planes
+    wanted = "a kvferry.Pool, or a list of item sizes"
+    sizes = listed("like", like, wanted)
+    if getattr(sizes[0], "shape", None):  # tensors, in place of the pool over them
+        raise refusal("like", wanted, like)
+    return [Plane(segment_bytes=unsigned(f"like[{i}]", size)) for i, size in enumerate(sizes)]
+
+
+def _c_plane(index: int, plane: Plane) -> bytes:
+    if not isinstance(plane, Plane):
+        raise refusal(f"planes[{index}]", "a kvferry.Plane", plane)
+    try:
+        return C_PLANE.pack(*plane_words(plane))
+    except (struct.error, TypeError, OverflowError):
+        words = zip(PLANE_FIELDS, plane_words(plane), strict=True)
+        return C_PLANE.pack(*[unsigned(f"planes[{index}].{name}", word) for name, word in words])
+
+
+def c_planes(planes: Sequence[Plane]) -> bytes:
+    return b"".join([_c_plane(index, plane) for index, plane in enumerate(planes)])

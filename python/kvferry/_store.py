@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from kvferry import _native, _streams
-from kvferry._context import Context, Like, _encode, _pack, _planes_like
-from kvferry._errors import InvalidError, choice, close_after_block, unsigned
-from kvferry._pool import Pool
-from kvferry._types import PACKINGS, Integers, Packing, Path
+from kvferry._arguments import c_device, c_packing, c_path, refusal, truth, unsigned
+from kvferry._context import Context
+from kvferry._errors import InvalidError, close_after_block, refuse_pickling
+from kvferry._pool import Like, Pool, c_planes, planes_like
+from kvferry._types import Integers, Packing, Path
 
 Keys: TypeAlias = Sequence[bytes | str]
 """A key of 32 bytes is used as it is. Any other is hashed, and text is UTF-8."""
@@ -34,6 +35,10 @@ def _as_c_string(name: str, value: object) -> bytes | None:
     return encoded
 
 
+def _as_c_path(name: str, path: Path | None) -> bytes | None:
+    return None if path is None else c_path(name, path)
+
+
 def _on_host(values: Any) -> Any:
     return values.cpu() if getattr(values, "is_cuda", False) else values
 
@@ -44,10 +49,9 @@ def _plane_range(planes: range | int | None) -> tuple[int, int]:
     if not isinstance(planes, range):
         return unsigned("planes", planes, 32), 1
     if planes.step != 1 or not planes:
-        raise InvalidError(f"planes must have step 1 and not be empty, not {planes}")
-    return unsigned("planes.start", planes.start, 32), unsigned(
-        "planes.stop", planes.stop, 32
-    ) - planes.start
+        raise refusal("planes", "a range of one or more planes, with step 1", planes)
+    start = unsigned("planes.start", planes.start, 32)
+    return start, unsigned("planes.stop", planes.stop, 32) - start
 
 
 def prefix_keys(token_ids: Integers, page_tokens: int, *, salt: bytes | str = b"") -> list[bytes]:
@@ -62,7 +66,13 @@ class Store(_native.Store):
 
     A block is an item of `like`, over all planes. `namespace` must name whatever else decides what
     its bytes mean: the model, its dtype and the rank. docs/store.md has the rest.
+
+    Any thread may use a store. It is closed by close(), with its context, or when it is dropped.
+    Opening raises InvalidError for a directory of another layout or a refused password,
+    UnavailableError for a directory that is in use, and FileError. A server may be out of reach.
     """
+
+    __reduce__ = refuse_pickling
 
     def __init__(
         self,
@@ -84,31 +94,29 @@ class Store(_native.Store):
         device: int | None = None,
     ) -> None:
         if not isinstance(context, Context):
-            raise InvalidError(f"context must be a kvferry.Context, not {context!r:.80}")
+            raise refusal("context", "a kvferry.Context", context)
         if not isinstance(remote_timeout, int | float) or not 0 < remote_timeout <= 3600:
-            raise InvalidError(
-                f"remote_timeout must be over 0 and at most 3600 s, not {remote_timeout!r:.80}"
+            raise refusal(
+                "remote_timeout", "an int or float over 0 and at most 3600 s", remote_timeout
             )
         if device is None and isinstance(like, Pool):
             device = like._layout.device
-        files = [
-            None if file is None else _encode(file)
-            for file in (path, tls_ca_file, tls_cert_file, tls_key_file)
-        ]
         self._open(
             context,
-            b"".join([_pack(plane, i) for i, plane in enumerate(_planes_like(like))]),
-            -1 if device is None else unsigned("device", device, 31),
-            0 if packed is None else 1 + choice("packed", packed, PACKINGS),
+            c_planes(planes_like(like)),
+            c_device(device),
+            c_packing(packed),
             _as_bytes("namespace", namespace),
             unsigned("host_bytes", host_bytes),
             unsigned("disk_bytes", disk_bytes),
             math.ceil(remote_timeout * 1e9),
             unsigned("threads", threads, 32),
-            files[0],
+            _as_c_path("path", path),
             _as_c_string("remote", remote),
             _as_c_string("password", password),
-            *files[1:],
+            _as_c_path("tls_ca_file", tls_ca_file),
+            _as_c_path("tls_cert_file", tls_cert_file),
+            _as_c_path("tls_key_file", tls_key_file),
         )
         self._has_streams = context.info().accelerator is not None
 
@@ -117,7 +125,8 @@ class Store(_native.Store):
     ) -> _native.Ticket:
         """Enqueue the copy of item ids[i] into the store as keys[i], in the order of the stream.
 
-        A key that is present costs no copy, so pass a prompt's keys from the first on.
+        A key that is present costs no copy, so pass a prompt's keys from the first on. The
+        ticket is done when `src` has been read; flush() reports what the lower tiers lose.
         """
         return self._request(False, keys, src, ids, None, stream, kernels)
 
@@ -133,7 +142,8 @@ class Store(_native.Store):
     ) -> _native.Ticket:
         """Enqueue the copy of block keys[i] to item ids[i], after the stream's earlier work.
 
-        Only the ticket says when it is over. A miss fails its position and leaves its item alone.
+        Only the ticket says when it is over. A miss fails its position with MissError, and leaves
+        its item alone.
         """
         return self._request(True, keys, dst, ids, planes, stream, kernels)
 
@@ -152,7 +162,7 @@ class Store(_native.Store):
         kernels: bool,
     ) -> _native.Ticket:
         if not isinstance(pool, Pool):
-            raise InvalidError(f"the pool must be a kvferry.Pool, not {pool!r:.80}")
+            raise refusal("dst" if gets else "src", "a kvferry.Pool", pool)
         if stream is not None:
             handle = _streams.handle(stream)
         elif self._has_streams:
@@ -160,7 +170,7 @@ class Store(_native.Store):
             handle = _streams.current(-1 if device is None else device)
         else:
             handle = 0
-        flags = 0 if kernels else _NO_KERNELS
+        flags = 0 if truth("kernels", kernels) else _NO_KERNELS
         return self._submit(gets, keys, pool, _on_host(ids), *_plane_range(planes), handle, flags)
 
     def __enter__(self: _Store) -> _Store:

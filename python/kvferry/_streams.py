@@ -6,11 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final
 
-from kvferry._errors import InvalidError, unsigned
+from kvferry._arguments import refusal, unsigned
 
 
 class NoStream(enum.Enum):
     NO_STREAM = enum.auto()
+
+    def __repr__(self) -> str:
+        return "kvferry.NO_STREAM"
 
 
 NO_STREAM: Final = NoStream.NO_STREAM
@@ -71,7 +74,5 @@ def handle(stream: Any) -> int:
     elif hasattr(stream, "__index__") and not isinstance(stream, bool):
         number = stream
     else:
-        raise InvalidError(
-            f"stream must be a stream, its handle, None or NO_STREAM, not {stream!r:.80}"
-        )
+        raise refusal("stream", "a stream, its handle, None or NO_STREAM", stream)
     return unsigned("stream", number) or NULL_STREAM

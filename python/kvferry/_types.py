@@ -1,8 +1,10 @@
-"""Plain descriptions that calls take and return."""
+"""Plain descriptions that calls take and return. They go by field name, so that they can grow."""
 
+import operator
 import os
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 Place: TypeAlias = Literal["host", "device", "file"]
@@ -25,7 +27,8 @@ class Tensor(Protocol):
 Integers: TypeAlias = Sequence[int] | Tensor
 
 
-class Plane(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plane:
     """Where the items of one plane are. Segment s of item i is at
 
         base + (i // page_items) * page_stride + (i % page_items) * item_stride + s * segment_stride
@@ -48,13 +51,15 @@ class Plane(NamedTuple):
         return (self.segments or 1) * self.segment_bytes
 
 
-C_PLANE = struct.Struct("8Q")
+PLANE_FIELDS = tuple(field.name for field in fields(Plane))  # those of kvf_plane, in its order
+C_PLANE = struct.Struct(f"{len(PLANE_FIELDS)}Q")
+plane_words = operator.attrgetter(*PLANE_FIELDS)
 
 
 class Spans(NamedTuple):
     """One side of Context.copy_spans: addresses, or offsets with one descriptor or one each.
 
-    With a place of None, it is the place of the first address.
+    With a place of None, it is the place of the first address. The lists are in host memory.
     """
 
     place: Place | None
@@ -62,11 +67,12 @@ class Spans(NamedTuple):
     fds: int | Integers | None = None
 
 
-class ContextInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ContextInfo:
     """Each `no_` field says why that is unavailable, and is None when it is there."""
 
-    accelerator: str | None
-    driver_version: int
+    accelerator: Literal["cuda", "ascend"] | None
+    driver_version: int  # 1000 * major + 10 * minor; 0 if unknown
     device_count: int
     cpu_threads: int
     no_accelerator: str | None
@@ -75,41 +81,53 @@ class ContextInfo(NamedTuple):
     no_io_uring: str | None
 
 
-class DeviceInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DeviceInfo:
+    """A number that the driver does not tell is 0."""
+
     name: str
     memory_bytes: int
     multiprocessors: int
-    architecture: int
+    architecture: int  # 90 for sm_90
     numa_node: int | None
 
 
-class AddressInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AddressInfo:
+    """The place is "host" for whatever the driver does not know."""
+
     place: Place
     device: int | None
     pinned: bool
 
 
-class PathInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PathInfo:
+    """What a file system supports."""
+
     file_system: str
     free_bytes: int
-    direct_alignment: int
+    direct_alignment: int  # 0 without O_DIRECT
     preallocates: bool
-    io: Io
-    no_cufile: str | None
+    io: Io  # what "auto" picks for aligned items
+    no_cufile: str | None  # None if cuFile accepts the file; else why not, or "not probed"
 
 
-class PoolInfo(NamedTuple):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PoolInfo:
+    """A pool at one moment."""
+
     place: Place
     device: int | None
     items: int
     planes: tuple[Plane, ...]
     numa_node: int | None
-    item_bytes: int
-    pinned_items: int
+    item_bytes: int  # over all planes
+    pinned_items: int  # the leading items that this pool has pinned so far
     growing: bool
-    direct: bool
+    direct: bool  # every file is open with O_DIRECT
     packed: Packing | None
-    slot_bytes: int
+    slot_bytes: int  # the room that a packed item takes; else 0
 
 
 def none_if_negative(number: int) -> int | None:

@@ -11,6 +11,7 @@ import torch
 import torch_on_fake
 from kvferry import compat
 from kvferry.compat import lmcache as ours
+from kvferry.compat.lmcache._install import OPERATORS
 from lmcache_formats import BLOCK_SIZE, FORMATS, LAYERS, UNEQUAL_PLANES, Engine
 from tensor_rig import assert_equal, on_device, pinned, read
 
@@ -56,7 +57,7 @@ def their_desc(engine):
 
 
 def test_the_names_are_ours_and_the_rest_stays():
-    assert all(getattr(operators, name) is value for name, value in ours.OPERATORS.items())
+    assert all(getattr(operators, name) is value for name, value in OPERATORS.items())
     assert helpers.build_staging_copies is ours.build_staging_copies
     assert not operators.alloc_pinned_ptr.__module__.startswith("kvferry")
 
@@ -158,7 +159,7 @@ if not IS_OLD:
         base = importlib.import_module("lmcache.v1.multiprocess.transfer_context.base")
         assert not base._detect_block_transfer_accepts_tensor(ours.multi_layer_block_kv_transfer)
 
-    @pytest.mark.parametrize("name", [n for n in ours.OPERATORS if n.endswith("kv_transfer")])
+    @pytest.mark.parametrize("name", [n for n in OPERATORS if n.endswith("kv_transfer")])
     def test_the_parameters_have_the_same_names(name):
         theirs = getattr(importlib.import_module("lmcache.v1.platform.torch_ops"), name)
         parameters = [list(inspect.signature(f).parameters) for f in (getattr(ours, name), theirs)]

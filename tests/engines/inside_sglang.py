@@ -12,7 +12,7 @@ from sglang.srt.plugins import load_plugins
 import sgl_kernel_shell  # noqa: F401
 import torch_on_fake
 from kvferry import compat
-from kvferry.compat.sglang import replacements
+from kvferry.plugins.sglang import _replacements
 from signatures import assert_takes_the_same
 from tensor_rig import assert_equal, noise, on_device, read, table
 
@@ -45,13 +45,13 @@ def pools():
 
 
 def test_every_call_is_hooked_with_its_own_signature(pools):
-    for module_name, calls in replacements().items():
+    for module_name, calls in _replacements().items():
         module = importlib.import_module(module_name)
         for name, ours in calls.items():
             assert_takes_the_same(ours, getattr(module, name).__wrapped__)
     kvcacheio = importlib.import_module("sgl_kernel.kvcacheio")
     transfers = {name for name in vars(kvcacheio) if name.startswith("transfer_")}
-    assert transfers == set(replacements()["sgl_kernel.kvcacheio"])
+    assert transfers == set(_replacements()["sgl_kernel.kvcacheio"])
 
 
 def make_host_pool(pools, device, layout, backend):

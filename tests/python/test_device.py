@@ -74,8 +74,11 @@ def rig(gpu, driver):
 def test_the_queries(gpu, rig):
     assert gpu.info().accelerator == "cuda"
     assert gpu.device_info(0).multiprocessors > 0
-    assert gpu.address_info(rig.device.planes[0].base)[:2] == ("device", 0)
-    assert gpu.address_info(rig.host.planes[0].base) == ("host", None, True)
+    where = gpu.address_info(rig.device.planes[0].base)
+    assert (where.place, where.device) == ("device", 0)
+    assert gpu.address_info(rig.host.planes[0].base) == kvferry.AddressInfo(
+        place="host", device=None, pinned=True
+    )
     assert rig.host.info().pinned_items == 8
 
 

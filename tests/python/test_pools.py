@@ -76,7 +76,7 @@ def test_a_pool_over_a_view_of_another(ctx):
         (lambda ctx: ctx.host_pool(8, 1), "like must be"),
         (lambda ctx: ctx.host_pool([8], 1).view(1), "has 1 planes"),
         (lambda ctx: ctx.pool(noise(2, 2)).view(), "only a host_pool"),
-        (lambda ctx: ctx.raw_pool([kvferry.Plane(base=-1)], place="host", items=1), "unsigned"),
+        (lambda ctx: ctx.raw_pool([kvferry.Plane(base=-1)], place="host", items=1), "base must"),
         (lambda ctx: ctx.raw_pool([(1, 2)], place="host", items=1), "kvferry.Plane"),
         (lambda ctx: ctx.raw_pool([kvferry.Plane()], place="file", items=1), "place must be"),
         (lambda ctx: ctx.file_pool("a\0b", [8], 1), "name of a file"),
@@ -113,7 +113,9 @@ def test_a_context_with_no_accelerator_says_so():
         assert (info.accelerator, info.device_count, info.cpu_threads) == (None, 0, 1)
         assert info.no_accelerator
         array = noise(8)
-        assert ctx.address_info(array.ctypes.data) == ("host", None, False)
+        assert ctx.address_info(array.ctypes.data) == kvferry.AddressInfo(
+            place="host", device=None, pinned=False
+        )
         for call in (ctx.device_info, lambda: ctx.device_pool([8], 1)):
             with pytest.raises(kvferry.UnavailableError):
                 call()

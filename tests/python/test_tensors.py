@@ -91,7 +91,7 @@ def test_a_read_only_array_is_only_a_source(ctx, wrap):
     ("tensors", "message"),
     [
         ([], "tensors is empty"),
-        (7, "must be tensors"),
+        (7, "must be a list of tensors"),
         ([[1, 2]], r"tensors\[0\] must be a tensor"),
         (np.zeros(()), "too few axes"),
         (np.zeros((4, 0)), "items are empty"),

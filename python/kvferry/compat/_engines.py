@@ -34,6 +34,10 @@ def require_version(distribution: str, first: str, last: str | None = None) -> s
     return installed
 
 
+def require_vllm() -> None:
+    require_version("vllm", "0.35")
+
+
 def rebind(module_name: str, names: Mapping[str, object], *packages: str) -> Callable[[], None]:
     """Replace names of a module, all or none, and return the call that undoes it.
 

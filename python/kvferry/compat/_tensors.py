@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
+from kvferry._arguments import refusal, shown
 from kvferry._arrays import Array, is_torch, plane_of
 from kvferry._errors import InvalidError
 from kvferry._integers import teach_binding
@@ -27,7 +28,7 @@ def describe(tensor: Tensor) -> str:
 def require_positive(**sizes: int) -> None:
     for name, size in sizes.items():
         if not hasattr(size, "__index__") or size < 1:
-            raise InvalidError(f"{name} must be a positive integer, not {size!r:.80}")
+            raise refusal(name, "a positive integer", size)
 
 
 def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool = False) -> Pool:
@@ -74,7 +75,7 @@ def _keys(tensors: tuple[Tensor, ...]) -> Hashable:
     """For the tensors that the binding cannot read. It learns their type here."""
     for tensor in tensors:
         if not is_torch(tensor):
-            raise InvalidError(f"expected a tensor, not {tensor!r:.80}")
+            raise InvalidError(f"expected a tensor, not {shown(tensor)}")
     teach_binding(getattr(sys.modules.get("torch"), "Tensor", object))
     return dlpack_layouts(tensors) or tuple(map(layout_key, tensors))
 

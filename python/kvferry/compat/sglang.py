@@ -1,8 +1,5 @@
 """SGLang's copies between device and host: sgl_kernel.kvcacheio, and the JIT hicache calls."""
 
-from collections.abc import Callable
-
-from kvferry.compat._engines import require_version
 from kvferry.compat._sglang_hicache import (
     can_use_hicache_jit_kernel,
     can_use_write_back_jit_kernel,
@@ -54,17 +51,3 @@ __all__ = [
     "transfer_kv_per_layer_pf_lf",
     "transfer_kv_per_layer_ph_lf",
 ]
-
-
-def replacements() -> dict[str, dict[str, Callable[..., object]]]:
-    """Our calls by SGLang's module and name. Raises RuntimeError if its version is another."""
-    require_version("sglang", "1.0")
-    require_version("sglang-kernel", "0.4")
-    return {
-        "sgl_kernel.kvcacheio": {n: globals()[n] for n in __all__ if not _is_jit(n)},
-        "sglang.kernels.ops.kvcache.hicache": {n: globals()[n] for n in __all__ if _is_jit(n)},
-    }
-
-
-def _is_jit(name: str) -> bool:
-    return name.startswith(("can_use_", "transfer_hicache_"))

@@ -7,6 +7,14 @@ from kvferry.compat._runtime import drop_in
 from kvferry.compat._sglang_layouts import by_shape, require_whole_pages, stacked, stacked_by_offset
 from kvferry.compat._tensors import Side, Tensor, copy_items, rows
 
+__all__ = [
+    "install",
+    "transfer_kv_all_layer",
+    "transfer_kv_all_layer_mla",
+    "transfer_kv_per_layer",
+    "transfer_kv_per_layer_mla",
+]
+
 
 def _is_direct(io_backend: str, indices: Tensor, page_size: int) -> bool:
     """Whether the tensors' shapes give the layout, and not the call's sizes."""

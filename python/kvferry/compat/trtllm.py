@@ -10,13 +10,32 @@ import importlib.machinery
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from kvferry._errors import unsigned
+from kvferry._arguments import unsigned
 from kvferry._types import Place, Spans
 from kvferry.compat._engines import rebind, require_version
 from kvferry.compat._prompt_log import log_failures_promptly
 from kvferry.compat._runtime import context, drop_in
 
-CUDA_SUCCESS = 0
+__all__ = [
+    "DiskAddress",
+    "DiskToDiskTask",
+    "DiskToHostTask",
+    "HostToDiskTask",
+    "MemToMemTask",
+    "copy_device_to_device",
+    "copy_device_to_disk",
+    "copy_device_to_host",
+    "copy_disk_to_device",
+    "copy_disk_to_disk",
+    "copy_disk_to_host",
+    "copy_host_to_device",
+    "copy_host_to_disk",
+    "copy_host_to_host",
+    "get_copier",
+    "install",
+]
+
+_CUDA_SUCCESS = 0
 
 _Dst = TypeVar("_Dst")
 _Src = TypeVar("_Src")
@@ -54,7 +73,7 @@ class DiskToDiskTask(_Task[DiskAddress, DiskAddress]):
     __slots__ = ()
 
 
-class Copier(Protocol):
+class _Copier(Protocol):
     __name__: str
 
     def __call__(self, tasks: Sequence[Any], num_bytes: int, stream: int) -> int: ...
@@ -67,12 +86,12 @@ def _spans(place: Place, addresses: list[Any]) -> Spans:
     return Spans(place, [one.pos for one in addresses], [one.fd for one in addresses])
 
 
-def _copier(src: Place, dst: Place) -> Copier:
+def _copier(src: Place, dst: Place) -> _Copier:
     def copy(tasks: Sequence[Any], num_bytes: int, stream: int) -> int:
         sizes = [unsigned("num_bytes", num_bytes, 63)] * len(tasks)
         dsts, srcs = [task.dst for task in tasks], [task.src for task in tasks]
         context().copy_spans(_spans(dst, dsts), _spans(src, srcs), sizes, stream=int(stream))
-        return CUDA_SUCCESS
+        return _CUDA_SUCCESS
 
     copy.__name__ = copy.__qualname__ = f"copy_{src}_to_{dst}".replace("file", "disk")
     return drop_in(copy)
@@ -96,7 +115,7 @@ _BY_TIERS = (
 )
 
 
-def get_copier(dst: int, src: int) -> Copier:
+def get_copier(dst: int, src: int) -> _Copier:
     """The call for two tiers. It takes any task with `dst` and `src`, so the engine's own too."""
     return _BY_TIERS[dst][src]
 

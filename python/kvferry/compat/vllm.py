@@ -4,15 +4,29 @@ import contextlib
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kvferry import _streams
 from kvferry._errors import InvalidError
 from kvferry._types import Integers, Spans
 from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
-from kvferry.compat._engines import rebind, require_version
+from kvferry.compat._engines import rebind, require_vllm
 from kvferry.compat._runtime import context, drop_in, wait_for_copies
 from kvferry.compat._tensors import Tensor, borrow, copy_items, describe, records, rows
+
+__all__ = [
+    "CU_MEMCPY_SRC_ACCESS_ORDER_ANY",
+    "CU_MEMCPY_SRC_ACCESS_ORDER_STREAM",
+    "BatchMemcpyParams",
+    "build_params",
+    "copy_blocks",
+    "install",
+    "pin_tensor",
+    "swap_blocks",
+    "swap_blocks_batch",
+    "unpin_tensor",
+]
 
 # Accepted, and not told apart: a source is always read in stream order.
 CU_MEMCPY_SRC_ACCESS_ORDER_STREAM = 1
@@ -23,8 +37,11 @@ _Entry = tuple[int, int, int]
 _unpinners: dict[int, Callable[[], object]] = {}
 
 
-class BatchMemcpyParams(NamedTuple):
-    caches: Caches
+@dataclass(frozen=True, slots=True)
+class BatchMemcpyParams:
+    """From build_params, for copy_blocks alone."""
+
+    _caches: Caches
     stream_handle: int
 
 
@@ -71,7 +88,7 @@ def copy_blocks(
     src_block_ids: Sequence[int], dst_block_ids: Sequence[int], params: BatchMemcpyParams
 ) -> None:
     """On the stream that build_params was given, not the current one."""
-    (dst, src, on_host, tensors), stream = params
+    (dst, src, on_host, tensors), stream = params._caches, params.stream_handle
     ticket = context().copy(dst, dst_block_ids, src, src_block_ids, stream=stream, keep=tensors)
     if on_host:
         ticket.wait()
@@ -125,10 +142,6 @@ def _by_direction(entries: list[_Entry]) -> Iterable[list[_Entry]]:
 
 def _select_swap_blocks_fn(*_: object, **__: object) -> Callable[..., None]:
     return swap_blocks_batch
-
-
-def require_vllm() -> None:
-    require_version("vllm", "0.35")
 
 
 def install() -> Callable[[], None]:

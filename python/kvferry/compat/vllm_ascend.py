@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from kvferry._errors import InvalidError
 from kvferry._types import Place, Spans
@@ -11,6 +11,18 @@ from kvferry.compat._blocks import Caches, has_accelerator, pair_caches
 from kvferry.compat._engines import rebind, require_version
 from kvferry.compat._runtime import context, drop_in
 from kvferry.compat._tensors import Tensor
+
+__all__ = [
+    "DIRECTION_D2D",
+    "DIRECTION_D2H",
+    "DIRECTION_H2D",
+    "BatchMemcpyParams",
+    "build_params",
+    "copy_blocks",
+    "install",
+    "install_operator",
+    "swap_blocks_batch",
+]
 
 DIRECTION_H2D, DIRECTION_D2H, DIRECTION_D2D = 0, 1, 2
 
@@ -21,8 +33,11 @@ _PLACES: dict[int, tuple[Place, Place]] = {
 }
 
 
-class BatchMemcpyParams(NamedTuple):
-    caches: Caches
+@dataclass(frozen=True, slots=True)
+class BatchMemcpyParams:
+    """From build_params, for copy_blocks alone."""
+
+    _caches: Caches
     direction: int
 
 
@@ -59,7 +74,7 @@ def copy_blocks(
     """On the current stream."""
     if len(src_block_ids) != len(dst_block_ids):
         raise AssertionError(f"{len(src_block_ids)} source blocks, but {len(dst_block_ids)} places")
-    dst, src, on_host, tensors = params.caches
+    dst, src, on_host, tensors = params._caches
     ticket = context().copy(
         dst, dst_block_ids, src, src_block_ids, stream=_npu_stream(), keep=tensors
     )

@@ -1,8 +1,3 @@
 """What the engines' own plug-in loaders load. Each does nothing until the user selects it."""
 
-import os
-
-
-def is_selected(name: str, variable: str) -> bool:
-    """SGLang and vLLM run all installed plug-ins unless a variable lists some. Ours need that."""
-    return name in map(str.strip, os.environ.get(variable, "").split(","))
+__all__: list[str] = []

@@ -15,7 +15,9 @@ from typing import Any
 
 from kvferry.compat._engines import rebind, require_version
 
-NAME = "kvferry"
+__all__ = ["KvferryDeviceSpec"]
+
+_NAME = "kvferry"
 
 try:
     _cuda: Any = importlib.import_module("lmcache.v1.platform.devices.cuda")
@@ -47,21 +49,21 @@ class _RebindOnImport(importlib.abc.MetaPathFinder):
 
 @functools.cache
 def _operators_class(theirs: Any) -> type:
-    from kvferry.compat import lmcache as ours
+    from kvferry.compat.lmcache._install import OPERATORS, REPLACEMENTS
 
     class KvferryDeviceOps(theirs):  # type: ignore[misc]
         def ensure_native(self) -> None:
             super().ensure_native()  # first, because what it binds hides methods
-            self.bind_native(types.SimpleNamespace(**ours.OPERATORS))
+            self.bind_native(types.SimpleNamespace(**OPERATORS))
 
-    sys.meta_path.insert(0, _RebindOnImport(ours.REPLACEMENTS))
+    sys.meta_path.insert(0, _RebindOnImport(REPLACEMENTS))
     return KvferryDeviceOps
 
 
 class KvferryDeviceSpec(_cuda.CudaDeviceSpec):  # type: ignore[misc]
     @property
     def backend_name(self) -> str:
-        return NAME
+        return _NAME
 
     @property
     def ops_cls(self) -> type:
@@ -69,9 +71,9 @@ class KvferryDeviceSpec(_cuda.CudaDeviceSpec):  # type: ignore[misc]
 
     def is_available(self) -> bool:
         """LMCache does not start with two back ends for cuda, so only when selected."""
-        if os.environ.get("LMCACHE_DEVICE_BACKEND", "").strip().lower() != NAME:
+        if os.environ.get("LMCACHE_DEVICE_BACKEND", "").strip().lower() != _NAME:
             return False
-        from kvferry.compat.lmcache import VERSIONS
+        from kvferry.compat.lmcache._install import VERSIONS
 
         require_version("lmcache", *VERSIONS)  # here, where LMCache lets the error through
         return bool(super().is_available())

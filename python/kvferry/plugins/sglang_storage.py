@@ -11,6 +11,8 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 import kvferry
 from kvferry._errors import logger
 
+__all__ = ["KvferryStorage"]
+
 _STORE_SETTINGS = (
     *("host_bytes", "disk_bytes", "threads", "remote", "remote_timeout", "password"),
     *("tls_ca_file", "tls_cert_file", "tls_key_file", "packed"),

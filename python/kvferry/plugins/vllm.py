@@ -1,6 +1,8 @@
 """The general plug-ins of vLLM, selected by their names in VLLM_PLUGINS."""
 
-from kvferry.plugins import is_selected
+from kvferry.plugins._selection import is_selected
+
+__all__ = ["register", "register_ascend"]
 
 
 def register() -> None:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from kvferry.compat.vllm import require_vllm, swap_blocks_batch
+from kvferry.compat._engines import require_vllm
+from kvferry.compat.vllm import swap_blocks_batch
 
 # Before the import, which fails less clearly in a version that has moved the class.
 require_vllm()
 
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec  # noqa: E402
+
+__all__ = ["KvferryOffloadingSpec"]
 
 
 class KvferryOffloadingSpec(CPUOffloadingSpec):  # type: ignore[misc]

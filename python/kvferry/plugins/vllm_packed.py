@@ -4,11 +4,12 @@ import contextlib
 from collections import deque
 from typing import Any, NamedTuple
 
+from kvferry._arguments import choice
 from kvferry._context import Context
-from kvferry._errors import Error, choice, logger
+from kvferry._errors import Error, logger
 from kvferry._native import Ticket
 from kvferry._types import PACKINGS, Packing, Plane
-from kvferry.compat.vllm import require_vllm
+from kvferry.compat._engines import require_vllm
 
 require_vllm()
 
@@ -18,6 +19,8 @@ from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult  # noqa: E402
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec  # noqa: E402
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups  # noqa: E402
+
+__all__ = ["KvferryPackedSpec"]
 
 
 class _Job(NamedTuple):

@@ -30,7 +30,9 @@ def noise_bytes(count):
 def lazy_pool():
     """Two registrations side by side, and then memory that is not pinned yet."""
     memory = torch.frombuffer(mmap.mmap(-1, 3 * PIN_CHUNK), dtype=torch.uint8)
-    planes = [Plane(memory.data_ptr() + i * PIN_CHUNK, segment_bytes=PIN_CHUNK) for i in range(2)]
+    planes = [
+        Plane(base=memory.data_ptr() + i * PIN_CHUNK, segment_bytes=PIN_CHUNK) for i in range(2)
+    ]
     pools = [compat.context().raw_pool([one], place="host", items=1, pin=True) for one in planes]
     yield memory.copy_(noise_bytes(len(memory)))
     compat.synchronize()

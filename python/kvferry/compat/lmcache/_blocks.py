@@ -33,7 +33,13 @@ def _pair(layout: Layout, chunk_size: int, place: int, addresses: Sequence[int])
     row, tokens = geometry.row_bytes, geometry.block_size
     blocks, layer_bytes = chunk_size // tokens, chunk_size * row
     spacing = addresses[1] - addresses[0] if len(addresses) > 1 else 0
-    shape = Plane(0, 0, blocks, spacing, tokens * row, segments=tokens, segment_stride=row)
+    shape = Plane(
+        page_items=blocks,
+        page_stride=spacing,
+        item_stride=tokens * row,
+        segments=tokens,
+        segment_stride=row,
+    )
     strides = geometry.layers * layer_bytes, layer_bytes
     pool = layout.objects(place, addresses[0], blocks * len(addresses), shape, *strides)
     return Pair(layout.pool, pool, layout.on_host and place == HOST)

@@ -4,12 +4,13 @@ import array
 import ctypes
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvferry._arrays import describe
 from kvferry._errors import InvalidError
 from kvferry._pool import Pool
-from kvferry._types import PLACES, Plane
+from kvferry._types import PLACES, PLANE_FIELDS, Plane, plane_words
 from kvferry.compat._blocks import has_accelerator
 from kvferry.compat._cache import Cache, layout_key
 from kvferry.compat._runtime import context
@@ -151,9 +152,9 @@ class Layout:
             base = (layer * blocks["NL"] + kv * blocks["TWO"]) * step + strip.offset
             plane = self._plane(strip.width, blocks["NB"] * step, by_block)
             planes.append(
-                plane._replace(base=base, base_entry=table.on_device + entry * ENTRY_BYTES)
+                replace(plane, base=base, base_entry=table.on_device + entry * ENTRY_BYTES)
                 if table.on_device
-                else plane._replace(base=base + table.bases[entry])
+                else replace(plane, base=base + table.bases[entry])
             )
         self.on_host = not table.on_device and context()._address_info(table.bases[0])[0] == HOST
         self.pool = context().raw_pool(
@@ -167,8 +168,17 @@ class Layout:
         if by_block:
             return Plane(item_stride=block_stride, segment_bytes=tokens * width)
         if self.geometry.format.heads_first:
-            return Plane(0, 0, tokens, block_stride, head, width // head, head, tokens * head)
-        return Plane(0, 0, tokens, block_stride, width, segment_bytes=width)
+            return Plane(
+                page_items=tokens,
+                page_stride=block_stride,
+                item_stride=head,
+                segments=width // head,
+                segment_bytes=head,
+                segment_stride=tokens * head,
+            )
+        return Plane(
+            page_items=tokens, page_stride=block_stride, item_stride=width, segment_bytes=width
+        )
 
     def objects(
         self, place: int, address: int, items: int, shape: Plane, kv_stride: int, layer_stride: int
@@ -177,7 +187,7 @@ class Layout:
         sizes = self.geometry.format.kv_size, self.geometry.layers
         words = _object_planes(self.strips, *sizes, shape, kv_stride, layer_stride)[:]
         # Engines cycle through thousands of objects, so no Plane is built for each.
-        bases = slice(0, None, len(Plane._fields))
+        bases = slice(0, None, len(PLANE_FIELDS))
         words[bases] = array.array("Q", [address + offset for offset in words[bases]])
         return context()._make_pool(PLACES[place], words.tobytes(), items, 0, None, wraps=True)
 
@@ -200,7 +210,7 @@ def _object_planes(
     words = array.array("Q")
     for strip, kv, layer in _plane_order(strips, kv_size, layers):
         base = kv * kv_stride + layer * layer_stride + strip.column
-        words.extend(shape._replace(base=base, segment_bytes=strip.width))
+        words.extend(plane_words(replace(shape, base=base, segment_bytes=strip.width)))
     return words
 
 
