@@ -21,6 +21,7 @@ MODELS = [
     "openai-community/gpt2",
 ]
 BLOCK_VALUES = 4096
+HEAD_EXPONENT_BITS = 3.25
 SAMPLE_TOKENS = 512
 PAGE_VALUES = 16384
 RANKS = torch.arange(256)
@@ -106,7 +107,7 @@ def describe_packing(kv: torch.Tensor, form: Format) -> list[str]:
     exponents = form.exponents(kv)
     bound = form.bits / (form.plain_bits + entropy(exponents.flatten(1)).mean())
     raw = BLOCK_VALUES * form.bits // 8
-    head = BLOCK_VALUES * (form.plain_bits + 3) // 8
+    head = int(BLOCK_VALUES * (form.plain_bits + HEAD_EXPONENT_BITS)) // 8
     stream = 24 + (BLOCK_VALUES * form.plain_bits + coded_bits(exponents, "Rice")) / 8
     moved = (stream.clamp(head, 8 + raw) / 16).ceil() * 16
     return [f"{bound:.3f}", f"{raw / moved.mean():.3f}", f"{(moved > head).float().mean():.1%}"]

@@ -65,11 +65,11 @@ TEST(the_documented_example)
 
 TEST(the_documented_sizes)
 {
-    static const uint32_t sizes[][4] = {{KVF_CODE_BF16, 8192, 5632, 2576},
-                                        {KVF_CODE_BF16, 2048, 1440, 624},
+    static const uint32_t sizes[][4] = {{KVF_CODE_BF16, 8192, 5760, 2448},
+                                        {KVF_CODE_BF16, 2048, 1472, 592},
                                         {KVF_CODE_BF16, 1, 80, 0},
-                                        {KVF_CODE_FP16, 8192, 7168, 1040},
-                                        {KVF_CODE_FP8, 4096, 3584, 528}};
+                                        {KVF_CODE_FP16, 8192, 7296, 912},
+                                        {KVF_CODE_FP8, 4096, 3712, 400}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         uint32_t groups = kvf_block_groups(sizes[i][0], sizes[i][1]);
         assert_int_equal(kvf_head_bytes(sizes[i][0], groups), sizes[i][2]);

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { LABEL_BYTES = 4096, HEAD_BYTES = 5632, TAIL_BYTES = 2576 };
+enum { LABEL_BYTES = 4096, HEAD_BYTES = 5760, TAIL_BYTES = 2448 };
 
 typedef struct packed_pool {
     model_pool model; /* of the unpacked items */

@@ -24,8 +24,9 @@ enum {
     KVF_ESCAPE_BYTES = 3,
     KVF_MAX_ESCAPES = 255,
 
-    /* What a head allows for the unary codes of a group, and besides that in a short block. */
-    KVF_UNARY_BUDGET = 8,
+    /* What a head allows for the unary codes of a group, and besides that in a short block. With
+     * a byte less, 2 to 13% of real blocks need their tail, and each costs a drive an operation. */
+    KVF_UNARY_BUDGET = 9,
     KVF_SHORT_BUDGET = 32
 };
 

@@ -1,5 +1,7 @@
 #include "request/chunk.h"
 
+#define SECTOR_BYTES (4 * KVF_KIB)
+
 kvf_chunk kvf_chunk_whole(const kvf_request *request)
 {
     return (kvf_chunk){
@@ -17,11 +19,6 @@ uint64_t kvf_chunk_width(const kvf_request *request, const kvf_chunk *chunk, uin
 void kvf_chunker_init(kvf_chunker *chunker, const kvf_request *request, kvf_chunk whole,
                       uint64_t capacity)
 {
-    /* Heads are cut between blocks; eight whole ones end on a sector too. */
-    uint64_t head = request->head_bytes;
-    if (head != 0) {
-        capacity = kvf_round_down(capacity, capacity >= 8 * head ? 8 * head : head);
-    }
     *chunker = (kvf_chunker){.request = request,
                              .whole = whole,
                              .capacity = capacity,
@@ -29,6 +26,34 @@ void kvf_chunker_init(kvf_chunker *chunker, const kvf_request *request, kvf_chun
                              .position = whole.first_position,
                              .pair = whole.first_pair,
                              .byte = whole.first_byte};
+}
+
+/* Heads are cut between blocks, and on a sector too where there is room for that many. */
+static uint64_t bytes_in_a_cut(const kvf_chunker *chunker)
+{
+    uint64_t head = chunker->request->head_bytes;
+    if (head == 0) {
+        return chunker->capacity;
+    }
+    uint64_t sectors = head / kvf_gcd(head, SECTOR_BYTES) * SECTOR_BYTES;
+    return kvf_round_down(chunker->capacity, chunker->capacity >= sectors ? sectors : head);
+}
+
+/* A write that ends within a sector has to read it first, and heads have odd sizes. So this gives
+ * up as much as half of the chunk for the best aligned end. */
+static uint32_t aligned_end_pair(const kvf_request *request, const kvf_chunk *chunk)
+{
+    uint32_t best = chunk->end_pair;
+    uint64_t best_alignment = 0;
+    for (uint32_t end = chunk->end_pair;
+         2 * (end - chunk->first_pair) > chunk->end_pair - chunk->first_pair; end--) {
+        uint64_t alignment = kvf_gcd(request->pairs[end].views[request->far].base, SECTOR_BYTES);
+        if (alignment > best_alignment) {
+            best = end;
+            best_alignment = alignment;
+        }
+    }
+    return best;
 }
 
 /* One position's bundle is too large: takes some of its planes, or some bytes of one. Returns
@@ -44,7 +69,8 @@ static bool cut_within_position(kvf_chunker *chunker, kvf_chunk *chunk)
     uint64_t end_byte = kvf_min(request->pairs[chunker->pair].bytes, whole->end_byte);
     if (end_byte - whole->first_byte > chunker->capacity) {
         chunk->first_byte = chunker->byte;
-        chunk->end_byte = chunker->byte = kvf_min(chunker->byte + chunker->capacity, end_byte);
+        chunker->byte = kvf_min(chunker->byte + bytes_in_a_cut(chunker), end_byte);
+        chunk->end_byte = chunker->byte;
         if (chunker->byte < end_byte) {
             return false;
         }
@@ -54,6 +80,9 @@ static bool cut_within_position(kvf_chunker *chunker, kvf_chunk *chunk)
            kvf_chunk_width(request, whole, chunk->first_pair, chunk->end_pair + 1) <=
                chunker->capacity) {
         chunk->end_pair++;
+    }
+    if (request->head_bytes != 0 && chunk->end_pair < bundle_end) {
+        chunk->end_pair = aligned_end_pair(request, chunk);
     }
     chunker->pair = chunk->end_pair;
     return chunk->end_pair == bundle_end;

@@ -27,7 +27,7 @@ def test_every_case_is_verified(kvferry, sample, gpu):
     for row in rows:
         assert row["verified"]
         assert row["baselines"]["raw"]["verified"]
-        assert row["packing_ratio"] == pytest.approx(1.45 if row["data"] == "real" else 1, abs=0.01)
+        assert row["packing_ratio"] == pytest.approx(1.42 if row["data"] == "real" else 1, abs=0.01)
         assert (row.get("of_link") is not None) == (gpu and row["tier"] == "host")
     assert not list(kvferry.folder.iterdir())
 

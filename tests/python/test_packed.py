@@ -21,7 +21,7 @@ def same_bits(left, right):
     return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
 
 
-@pytest.mark.parametrize(("packed", "ratio"), [("bf16", 1.45), ("fp16", 1.14), ("fp8", 1.14)])
+@pytest.mark.parametrize(("packed", "ratio"), [("bf16", 1.42), ("fp16", 1.12), ("fp8", 1.10)])
 def test_only_packed_bytes_reach_a_file(ctx, tmp_path, packed, ratio):
     original, restored = values(packed), values(packed, seed=1)
     cache = ctx.pool(original)

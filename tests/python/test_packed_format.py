@@ -64,7 +64,7 @@ def slot_of(planes, packed):
         for start in range(0, len(plane), 4096 * width):
             block = padded(plane[start : start + 4096 * width].tobytes(), 32 * width)
             groups = len(block) // (32 * width)
-            head = up(min(groups * (record + 8) + 32, 8 + len(block), 128 * (record + 8)), 16)
+            head = up(min(groups * (record + 9) + 32, 8 + len(block), 128 * (record + 9)), 16)
             stream = stream_of(block, packed).ljust(up(8 + len(block), 16), b"\0")
             heads, tails = heads + stream[:head], tails + stream[head:]
     return padded(heads + tails, 4096 if len(heads + tails) >= 65536 else 1)
