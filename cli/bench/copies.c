@@ -10,29 +10,10 @@ static const method forced_routes[] = {
     {"staged", VARIANT, run_kvferry, .route = KVF_ROUTE_STAGED, .may_be_slow = true},
     {"kernel", VARIANT, run_kvferry, .route = KVF_ROUTE_KERNEL}};
 
-/* As much as a whole request, but within one registration. */
-static uint64_t memcpy_bytes(const bench *b, const request *r)
-{
-    return smaller(smaller(b->request_bytes, PIN_CHUNK_BYTES),
-                   smaller(r->dst.region.bytes, r->src.region.bytes));
-}
-
-static bool run_one_memcpy(bench *b, const request *r, const method *m, result *timed)
-{
-    (void)m;
-    const double start = now();
-    const int error = gpu_finish(&b->gpu, gpu_enqueue_copy(&b->gpu, r->dst.region.base,
-                                                           r->src.region.base, memcpy_bytes(b, r)));
-    /* What the request would take at that rate. */
-    timed->seconds = (now() - start) * (double)request_bytes(r) / (double)memcpy_bytes(b, r);
-    return driver_ok(b, error, timed);
-}
-
 /* Races the library against one large memcpy and the others, and returns the memcpy's GB/s. */
 static double race_on_device(bench *b, request *r, row *into, bool with_routes,
                              const method *const *baselines, size_t baseline_count)
 {
-    static const method one_memcpy = {.role = BASELINE, .run = run_one_memcpy, .unverified = true};
     method subject;
     if (!open_subject(b, r, into, &subject)) {
         return NAN;

@@ -132,6 +132,26 @@ bool measure_subject(bench *b, request *r, row *into)
     return opened;
 }
 
+/* As much as a whole request, but within one registration. */
+static uint64_t memcpy_bytes(const bench *b, const request *r)
+{
+    return smaller(smaller(b->request_bytes, PIN_CHUNK_BYTES),
+                   smaller(r->dst.region.bytes, r->src.region.bytes));
+}
+
+static bool run_one_memcpy(bench *b, const request *r, const method *m, result *timed)
+{
+    (void)m;
+    const double start = now();
+    const int error = gpu_finish(&b->gpu, gpu_enqueue_copy(&b->gpu, r->dst.region.base,
+                                                           r->src.region.base, memcpy_bytes(b, r)));
+    /* What the request would take at that rate. */
+    timed->seconds = (now() - start) * (double)request_bytes(r) / (double)memcpy_bytes(b, r);
+    return driver_ok(b, error, timed);
+}
+
+const method one_memcpy = {.role = BASELINE, .run = run_one_memcpy, .unverified = true};
+
 double contiguous_rate(bench *b, kvf_place dst, kvf_place src)
 {
     double *rate = &b->contiguous[dst][src];

@@ -33,6 +33,9 @@ bool open_subject(bench *b, request *r, row *into, method *subject);
 /* The same, and measures it alone. */
 bool measure_subject(bench *b, request *r, row *into);
 
+/* L: one large memcpy between the request's regions, timed as if it were of the request's size. */
+extern const method one_memcpy;
+
 /* GB/s of one large memcpy by the driver, measured once a run; NaN if that failed. */
 double contiguous_rate(bench *b, kvf_place dst, kvf_place src);
 

@@ -20,6 +20,7 @@ typedef struct trial {
     uint8_t *image; /* what the cache's pieces hold, in their order */
     kvf_pool pools[POOLS];
     result results[DIRECTIONS][POOLS];
+    double link_rates[DIRECTIONS];
 } trial;
 
 static kvf_packing packing_of(const bench *b)
@@ -103,34 +104,60 @@ static request reversed(const request *r)
     return back;
 }
 
+static bool crosses_link(const trial *t)
+{
+    return has_gpu(t->bench) && t->place == KVF_HOST;
+}
+
 static bool run_once(trial *t, unsigned pool, unsigned direction, result *timed)
 {
     request r = t->store;
     r.dst.pool = t->pools[pool];
     r.dst.region.place = t->place;
     r = direction == TO_HOST ? r : reversed(&r);
-    const bool routed = has_gpu(t->bench) && t->place == KVF_HOST;
-    const method m = {.route = routed ? (kvf_route)t->bench->options.route : KVF_ROUTE_AUTO};
+    const method m = {.route =
+                          crosses_link(t) ? (kvf_route)t->bench->options.route : KVF_ROUTE_AUTO};
     return run_kvferry(t->bench, &r, &m, timed);
 }
 
-/* The pools take turns, so that a drive's changes of pace fall on both. The first turn warms up. */
-static bool time_both(trial *t, unsigned direction, result *failure)
+/* A load overwrites part of the cache, which the stores before it no longer need. */
+static bool time_link(trial *t, unsigned direction, double *seconds, result *failure)
 {
-    const uint64_t repeats = rounds_or(t->bench, t->place == KVF_FILE ? 3 : 5);
+    request r = direction == TO_HOST ? t->store : reversed(&t->store);
+    result timed = {0};
+    if (crosses_link(t) && !one_memcpy.run(t->bench, &r, &one_memcpy, &timed)) {
+        *failure = timed;
+        return false;
+    }
+    *seconds = crosses_link(t) ? timed.seconds : NAN;
+    return true;
+}
+
+/* The link and the pools take turns, so that changes of pace fall on all. The first warms up. */
+static bool time_all(trial *t, unsigned direction, result *failure)
+{
+    const uint64_t repeats = rounds_or(t->bench, t->place == KVF_FILE ? 5 : 11);
     double seconds[POOLS][1 + MAX_REPEATS];
-    for (uint64_t turn = 0; turn < POOLS * (1 + repeats); turn++) {
-        result *timed = &t->results[direction][turn % POOLS];
-        if (!run_once(t, turn % POOLS, direction, timed)) {
-            *failure = *timed;
+    double link_seconds[1 + MAX_REPEATS];
+    for (uint64_t round = 0; round <= repeats; round++) {
+        if (!time_link(t, direction, &link_seconds[round], failure)) {
             return false;
         }
-        seconds[turn % POOLS][turn / POOLS] = timed->seconds;
+        for (unsigned pool = 0; pool < POOLS; pool++) {
+            result *timed = &t->results[direction][pool];
+            if (!run_once(t, pool, direction, timed)) {
+                *failure = *timed;
+                return false;
+            }
+            seconds[pool][round] = timed->seconds;
+        }
     }
+    const uint64_t bytes = request_bytes(&t->store);
     for (unsigned pool = 0; pool < POOLS; pool++) {
         t->results[direction][pool].seconds = median(seconds[pool] + 1, repeats);
-        t->results[direction][pool].bytes = request_bytes(&t->store);
+        t->results[direction][pool].bytes = bytes;
     }
+    t->link_rates[direction] = (double)bytes / median(link_seconds + 1, repeats) / 1e9;
     return true;
 }
 
@@ -192,15 +219,13 @@ static bool run_trial(trial *t, result *failure)
     }
     return request_open(b, r, failure) && make_image(t, failure) &&
            create_pool(t, PACKED, failure) && create_pool(t, RAW, failure) &&
-           exchange(t, t->image, TO_DEVICE, failure) && time_both(t, TO_HOST, failure) &&
-           time_both(t, TO_DEVICE, failure) && verify(t, PACKED, failure) &&
-           verify(t, RAW, failure);
+           exchange(t, t->image, TO_DEVICE, failure) && time_all(t, TO_HOST, failure) &&
+           time_all(t, TO_DEVICE, failure) && verify(t, PACKED, failure) && verify(t, RAW, failure);
 }
 
 static void report(const trial *t, unsigned direction, const result *failure)
 {
     bench *b = t->bench;
-    const bool over_link = has_gpu(b) && t->place == KVF_HOST;
     const bool loads = direction == TO_DEVICE;
     const char *tier = t->place == KVF_FILE ? "file" : "host";
     const char *data = t->is_real ? "real" : "random";
@@ -215,9 +240,7 @@ static void report(const trial *t, unsigned direction, const result *failure)
         raw->role = BASELINE;
     }
     const double rate = result_rate(&line.results[0]);
-    const double link = !over_link ? NAN
-                        : loads    ? contiguous_rate(b, KVF_DEVICE, KVF_HOST)
-                                   : contiguous_rate(b, KVF_HOST, KVF_DEVICE);
+    const double link = failure == NULL ? t->link_rates[direction] : NAN;
     const double gain = rate / row_best(&line, BASELINE, "");
     row_text(&line, "model", t->model->name);
     row_text(&line, "data", data);
