@@ -54,8 +54,8 @@ TEST(favoring_the_model_keeps_shorter_runs_on_the_copy_engines)
         uint64_t far_run, near_run;
         kvf_route sparing;
     } cases[] = {{32 * KIB, 32 * KIB, KVF_ROUTE_DMA},
-                 {128 * KIB, 2 * KIB, KVF_ROUTE_STAGED},
-                 {128 * KIB, 32 * KIB, KVF_ROUTE_STAGED},
+                 {64 * KIB, 2 * KIB, KVF_ROUTE_STAGED},
+                 {64 * KIB, 32 * KIB, KVF_ROUTE_STAGED},
                  {16 * KIB, 16 * KIB, KVF_ROUTE_KERNEL}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         kvf_facts facts = facts_for(KVF_HOST, KVF_DEVICE, cases[i].far_run, cases[i].near_run);
@@ -63,6 +63,25 @@ TEST(favoring_the_model_keeps_shorter_runs_on_the_copy_engines)
         facts.favor = KVF_FAVOR_MODEL;
         assert_route(facts, cases[i].sparing);
     }
+}
+
+TEST(by_default_only_long_copies_give_middling_runs_to_the_copy_engines)
+{
+    const kvf_facts middling = facts_for(KVF_HOST, KVF_DEVICE, 128 * KIB, 2 * KIB);
+    assert_route(middling, KVF_ROUTE_STAGED);
+    assert_route(facts_for(KVF_HOST, KVF_DEVICE, 128 * KIB, 128 * KIB), KVF_ROUTE_DMA);
+    kvf_facts facts = middling;
+    facts.favor = KVF_FAVOR_COPY;
+    assert_route(facts, KVF_ROUTE_KERNEL);
+    facts = middling;
+    facts.bytes = MIB;
+    facts.far_pieces = 8;
+    assert_route(facts, KVF_ROUTE_KERNEL);
+
+    facts = facts_for(KVF_HOST, KVF_DEVICE, 32 * KIB, KIB);
+    assert_route(facts, KVF_ROUTE_KERNEL);
+    facts.packed = true;
+    assert_route(facts, KVF_ROUTE_STAGED);
 }
 
 TEST(the_places_decide_elsewhere)
@@ -117,6 +136,7 @@ static kvf_facts random_facts(void)
     facts.mixed_alias = over_link && one_in(4);
     facts.two_devices = dst == KVF_DEVICE && src == KVF_DEVICE && one_in(4);
     facts.ring_busy = one_in(4);
+    facts.packed = one_in(4) && (dst != KVF_DEVICE || src != KVF_DEVICE);
     facts.favor = (kvf_favor)random_below(KVF_FAVOR_MODEL + 1);
     facts.no_kernels = one_in(4) ? "no kernels here" : NULL;
     return facts;
@@ -131,6 +151,7 @@ static void assert_sound(const kvf_facts *facts, kvf_plan plan)
     assert_int_equal(plan.route == KVF_ROUTE_FILE, in_file);
     assert_true(plan.kernels || !needs_kernel);
     assert_true(!plan.kernels || (on_device && facts->no_kernels == NULL && !facts->two_devices));
+    assert_true(!kvf_route_uses_workers(plan.route) || kvf_may_use_workers(facts));
     assert_true(!facts->pageable || plan.route == KVF_ROUTE_CPU);
     assert_true(!facts->mixed_alias || plan.route != KVF_ROUTE_KERNEL);
 }
@@ -166,6 +187,7 @@ int main(void)
         CASE(the_size_of_the_runs_decides_across_the_link),
         CASE(small_loads_stay_off_the_size_cliff_of_the_batch_call),
         CASE(favoring_the_model_keeps_shorter_runs_on_the_copy_engines),
+        CASE(by_default_only_long_copies_give_middling_runs_to_the_copy_engines),
         CASE(the_places_decide_elsewhere),
         CASE(what_is_missing_moves_a_copy_to_the_next_best_route),
         CASE(a_copy_is_planned_whenever_a_route_takes_it_and_a_forced_route_is_obeyed),

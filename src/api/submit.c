@@ -127,10 +127,6 @@ static void gather_facts(kvf_feed *feed)
     if (far_known && far->place == KVF_HOST) {
         facts->far_pieces = kvf_estimate_pieces(request, !request->far);
     }
-    if (near_known && far->place != KVF_DEVICE) {
-        kvf_request unpacked = kvf_request_unpacked(request);
-        facts->near_pieces = kvf_estimate_pieces(&unpacked, request->far);
-    }
     if (far_known && near_known) {
         facts->pieces = kvf_estimate_pieces(request, KVF_NO_RING);
     }
@@ -139,6 +135,10 @@ static void gather_facts(kvf_feed *feed)
         facts->pageable = reach.pageable;
         facts->mixed_alias = reach.mixed_alias;
         feed->host_alias = reach.alias;
+    }
+    if (near_known && kvf_may_use_workers(facts)) {
+        kvf_request unpacked = kvf_request_unpacked(request);
+        facts->near_pieces = kvf_estimate_pieces(&unpacked, request->far);
     }
 }
 
@@ -192,8 +192,8 @@ static kvf_status prepare(kvf_feed *feed)
         KVF_TRY(kvf_lists_check(feed, &ordinal));
     }
     KVF_TRY(plan(feed));
-    bool by_host = job->plan.route == KVF_ROUTE_CPU || job->plan.route == KVF_ROUTE_FILE;
-    return by_host ? equip_host_route(feed) : kvf_lists_prepare(feed);
+    return kvf_route_uses_workers(job->plan.route) ? equip_host_route(feed)
+                                                   : kvf_lists_prepare(feed);
 }
 
 static void hand_out(kvf_job *job, kvf_ticket **ticket)

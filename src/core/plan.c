@@ -10,7 +10,8 @@
 #define LONG_RELAYED_PIECE_BYTES (128 * KVF_KIB)
 /* Below this, the ring's extra launch and events cost more than the copy engine gains. */
 #define MIN_STAGED_BYTES (16 * KVF_MIB)
-/* A copy engine still keeps two thirds of the link with these, and it leaves the model alone. */
+/* A copy engine leaves the model alone, and keeps 95% of the link with these, or two thirds. */
+#define BALANCED_PIECE_BYTES (128 * KVF_KIB)
 #define SPARING_PIECE_BYTES (32 * KVF_KIB)
 
 static bool has(const kvf_facts *facts, kvf_place place)
@@ -74,8 +75,23 @@ static const char *host_route_declines(const kvf_facts *facts, kvf_route route)
 
 const char *kvf_route_declines(const kvf_facts *facts, kvf_route route)
 {
-    return route == KVF_ROUTE_CPU || route == KVF_ROUTE_FILE ? host_route_declines(facts, route)
-                                                             : device_route_declines(facts, route);
+    return kvf_route_uses_workers(route) ? host_route_declines(facts, route)
+                                         : device_route_declines(facts, route);
+}
+
+/* From which size on copy engines take runs that a kernel would move a little faster. */
+static uint64_t sparing_piece_bytes(const kvf_facts *facts)
+{
+    if (facts->favor == KVF_FAVOR_MODEL) {
+        return SPARING_PIECE_BYTES;
+    }
+    if (facts->bytes < MIN_STAGED_BYTES) {
+        return LONG_PIECE_BYTES;
+    }
+    /* The few thread blocks that may wait on the link cannot pack short items at its speed. */
+    return facts->packed                       ? SPARING_PIECE_BYTES
+           : facts->favor == KVF_FAVOR_BALANCE ? BALANCED_PIECE_BYTES
+                                               : LONG_PIECE_BYTES;
 }
 
 static kvf_plan best_for_device(const kvf_facts *facts)
@@ -92,12 +108,12 @@ static kvf_plan best_for_device(const kvf_facts *facts)
         (facts->bytes >= MIN_STAGED_BYTES || !kernel)) {
         return (kvf_plan){KVF_ROUTE_STAGED, .reason = "long host runs, scattered on the device"};
     }
-    if (facts->favor == KVF_FAVOR_MODEL && !within_device) {
-        if (dma && are_long(facts, facts->pieces, SPARING_PIECE_BYTES) &&
-            facts->pieces <= facts->far_pieces) {
+    uint64_t sparing = sparing_piece_bytes(facts);
+    if (sparing < LONG_PIECE_BYTES && !within_device) {
+        if (dma && are_long(facts, facts->pieces, sparing) && facts->pieces <= facts->far_pieces) {
             return (kvf_plan){KVF_ROUTE_DMA, .reason = "copy engines spare the model"};
         }
-        if (staged && are_long(facts, facts->far_pieces, SPARING_PIECE_BYTES)) {
+        if (staged && are_long(facts, facts->far_pieces, sparing)) {
             return (kvf_plan){KVF_ROUTE_STAGED, .reason = "copy engines spare the model"};
         }
     }
@@ -131,9 +147,16 @@ static kvf_plan best(const kvf_facts *facts)
     return best_for_device(facts);
 }
 
+bool kvf_may_use_workers(const kvf_facts *facts)
+{
+    return kvf_route_uses_workers(facts->forced) || has(facts, KVF_FILE) ||
+           !has(facts, KVF_DEVICE) || facts->pageable || facts->mixed_alias ||
+           facts->no_kernels != NULL;
+}
+
 static bool launches_kernels(const kvf_facts *facts, kvf_route route)
 {
-    if (route != KVF_ROUTE_CPU && route != KVF_ROUTE_FILE) {
+    if (!kvf_route_uses_workers(route)) {
         return route != KVF_ROUTE_DMA;
     }
     return has(facts, KVF_DEVICE) && facts->no_kernels == NULL &&

@@ -31,6 +31,14 @@ typedef struct kvf_plan {
     bool lacks_kernel;  /* one would have been chosen */
 } kvf_plan;
 
+static inline bool kvf_route_uses_workers(kvf_route route)
+{
+    return route == KVF_ROUTE_CPU || route == KVF_ROUTE_FILE;
+}
+
+/* If not, the plan does not depend on `near_pieces`. */
+bool kvf_may_use_workers(const kvf_facts *facts);
+
 /* Why the route cannot serve the request, or NULL. */
 const char *kvf_route_declines(const kvf_facts *facts, kvf_route route);
 

@@ -9,6 +9,7 @@
 #define HOST_LINE_BYTES 64
 #define MIN_TILE_BYTES 512
 #define MAX_TILE_BYTES 8192
+#define MAX_CODING_FACTOR 4
 /* How far ahead planes are searched for others of their shape. */
 #define WINDOW_PLANES 1024
 
@@ -77,7 +78,15 @@ static bool crosses_link(const kvf_feed *feed, const kvf_hop *hop)
     return kvf_feed_place(feed, hop, hop->request->far) == KVF_HOST;
 }
 
-static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t grain)
+/* A team takes nearly as long over a short block of the packed format as over a whole one. */
+static uint64_t coding_factor(const kvf_request *request, uint32_t pair)
+{
+    uint64_t shortfall = kvf_block_bytes(request->code) / request->unpacked_pairs[pair].bytes;
+    return kvf_clamp(shortfall, 1, MAX_CODING_FACTOR);
+}
+
+static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint32_t pair,
+                              uint64_t grain)
 {
     const kvf_job *job = feed->job;
     uint32_t cap =
@@ -88,7 +97,7 @@ static uint64_t choose_blocks(const kvf_feed *feed, const kvf_hop *hop, uint64_t
     /* A multiprocessor holds one block that copies, or two that code. */
     uint64_t blocks = !crosses_link(feed, hop)
                           ? (uint64_t)feed->device->info.multiprocessors << codes
-                      : codes              ? link.coding
+                      : codes              ? link.coding * coding_factor(hop->request, pair)
                       : grain % whole == 0 ? link.wide
                                            : link.narrow;
     return cap != 0 ? kvf_min(blocks, cap) : blocks;
@@ -234,7 +243,7 @@ kvf_status kvf_kernel_enqueue(const kvf_feed *feed, const kvf_hop *hop, void *st
     for (uint32_t pair = hop->chunk.first_pair; left > 0; pair++) {
         if (!kvf_bit(taken, pair % WINDOW_PLANES)) {
             left -= gather_planes(feed, hop, pair, taken, &launch);
-            uint64_t most = choose_blocks(feed, hop, launch.args.grain_bytes);
+            uint64_t most = choose_blocks(feed, hop, pair, launch.args.grain_bytes);
             uint32_t blocks = hop->request->code != 0
                                   ? cut_into_blocks(&launch.args, hop, pair, most)
                                   : cut_into_pieces(&launch.args, most);

@@ -49,9 +49,8 @@ static uint64_t reserve(offsets *layout, bool needed, uint64_t bytes)
 static bool is_downloaded(const kvf_feed *feed, int side)
 {
     const kvf_job *job = feed->job;
-    bool by_host = job->plan.route == KVF_ROUTE_CPU || job->plan.route == KVF_ROUTE_FILE;
     uint64_t ids = job->request.sides[side].device_ids;
-    return by_host && ids != 0 && feed->id_lists[side] != ids;
+    return kvf_route_uses_workers(job->plan.route) && ids != 0 && feed->id_lists[side] != ids;
 }
 
 static bool is_audited(const kvf_job *job)
