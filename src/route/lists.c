@@ -99,14 +99,19 @@ KVF_VECTORISED static void write_ids(void *restrict list, uint32_t id_bytes,
     }
 }
 
+/* Every multiprocessor would read even a short list for each frame of a device ring, and take 2% of
+ * the link from its DMA. */
+static bool is_uploaded(const kvf_feed *feed, uint64_t list_bytes)
+{
+    return feed->job->request.bytes > MAX_BYTES_WITHOUT_UPLOAD &&
+           (list_bytes > MAX_CACHED_LIST_BYTES || feed->ring_place == KVF_DEVICE);
+}
+
 static void fill_for_kernels(kvf_feed *feed, const offsets *layout)
 {
     kvf_job *job = feed->job;
     const kvf_request *request = &job->request;
-    feed->upload_bytes =
-        request->bytes > MAX_BYTES_WITHOUT_UPLOAD && layout->upload_end > MAX_CACHED_LIST_BYTES
-            ? layout->upload_end
-            : 0;
+    feed->upload_bytes = is_uploaded(feed, layout->upload_end) ? layout->upload_end : 0;
     uint64_t seen_at = feed->upload_bytes != 0 ? job->lease.device : job->lease.mapped;
     char *host = kvf_pointer(job->lease.host);
     for (int i = 0; i < KVF_SIDES; i++) {
