@@ -65,6 +65,9 @@ int store_command(int argc, char **argv)
     const bool verify = strcmp(action, "verify") == 0;
     if (!verify && strcmp(action, "stat") != 0) {
         const bool helps = strcmp(action, "--help") == 0 || strcmp(action, "-h") == 0;
+        if (!helps && argc > 2) {
+            complain("store: '%s' is not one of stat, verify", action);
+        }
         fputs(usage, helps ? stdout : stderr);
         return helps ? EXIT_SUCCESS : EXIT_USAGE;
     }

@@ -3,7 +3,11 @@
  * Rules that hold for every call:
  * - Any thread may call. The caller's current device, signals and working directory are left alone.
  * - A call that fails returns a status, leaves its cause in kvf_last_error(), and writes no output.
- * - A descriptor starts with `size`: set it to sizeof, and zero the fields that you do not use.
+ *   Any can return KVF_ERROR_INVALID or KVF_ERROR_NO_MEMORY, and one that reaches a device
+ *   KVF_ERROR_UNAVAILABLE, KVF_ERROR_DRIVER or KVF_ERROR_DEVICE_LOST. Others stand beside the call.
+ * - A struct that starts with `size` can grow. Set that to sizeof, also in one that the call fills,
+ *   and zero the fields that you do not use. A flag or a field that the library lacks is refused.
+ * - A later version may return statuses, routes and other values that this header lacks.
  * - Host memory passed as an argument (descriptors, id lists, paths) may be reused on return.
  * - In the child of a fork, calls on the parent's context return KVF_ERROR_FORKED. */
 #ifndef KVFERRY_H
@@ -77,7 +81,7 @@ const char *kvf_packing_name(kvf_packing packing);
 
 /* The cause of this thread's latest failed call. Valid until the thread's next call. */
 const char *kvf_last_error(void);
-/* The errno behind it after KVF_ERROR_IO; 0 for the end of a file, and for other causes. */
+/* The errno behind it after KVF_ERROR_IO; 0 where there is none, as at the end of a file. */
 int kvf_last_os_error(void);
 
 /* ---- Context: drivers, worker threads and bounded staging memory ---- */
@@ -124,13 +128,14 @@ typedef struct kvf_context_desc {
     uint64_t device_staging_bytes; /* for each device in use; 0: 256 MiB; at least 1 MiB */
     uint64_t host_staging_bytes;   /* the same, in pinned host memory */
     uint64_t pin_chunk_bytes;      /* the most in one host registration; 0: 256 MiB */
-    kvf_log_fn log;
+    kvf_log_fn log; /* may be NULL; it and `log_user` are used until the context is closed */
     void *log_user;
     kvf_log_level log_level; /* the most verbose level to deliver */
     kvf_favor favor;
 } kvf_context_desc;
 
-/* `desc` may be NULL. No device is touched until a pool or a copy names it. */
+/* The caller owns the context until kvf_context_close. `desc` may be NULL. An accelerator that is
+ * named and missing is KVF_ERROR_UNAVAILABLE. No device is touched until a call names it. */
 kvf_status kvf_context_create(const kvf_context_desc *desc, kvf_context **context);
 
 /* Waits for every copy, closes every pool and frees the context, whatever it returns. Returns the
@@ -138,7 +143,7 @@ kvf_status kvf_context_create(const kvf_context_desc *desc, kvf_context **contex
  * them; no other call on the context may be running. NULL is accepted. */
 kvf_status kvf_context_close(kvf_context *context);
 
-#define KVF_FOREVER (-1)
+#define KVF_FOREVER (-1) /* as a timeout; a wait that runs out returns KVF_PENDING */
 
 /* Waits for the copies submitted so far; a timeout of 0 polls. Returns, once, the first error of a
  * copy whose ticket nobody asked for or read, also when other copies are still pending. */
@@ -157,6 +162,7 @@ typedef struct kvf_context_info {
     const char *no_io_uring;
 } kvf_context_info;
 
+/* What this machine offers, and why the rest is unavailable. */
 kvf_status kvf_context_query(kvf_context *context, kvf_context_info *info);
 
 /* A number that the driver does not tell is 0. */
@@ -169,10 +175,12 @@ typedef struct kvf_device_info {
     uint64_t memory_bytes;
 } kvf_device_info;
 
+/* Devices are numbered from 0 to the context's device_count - 1. */
 kvf_status kvf_device_query(kvf_context *context, int32_t device, kvf_device_info *info);
 
 /* Counters are numbered from 0 until kvf_counter_name returns NULL; docs/reference.md lists them.
- * kvf_context_counters fills values[0..count), with 0 past the last counter. */
+ * Names are static, and numbers never change. kvf_context_counters fills values[0..count), with 0
+ * past the last counter. */
 const char *kvf_counter_name(uint32_t counter);
 kvf_status kvf_context_counters(kvf_context *context, uint64_t *values, uint32_t count);
 
@@ -201,7 +209,8 @@ enum {
     KVF_PATH_CUFILE = 1u << 0 /* also ask cuFile, which starts it and the current device */
 };
 
-/* Probes a directory, or the directory of a file, with real I/O on a temporary file. */
+/* Probes a directory, or the directory of a file, with real I/O on a temporary file.
+ * KVF_ERROR_IO if the path is missing, or no file can be made there. */
 kvf_status kvf_path_query(kvf_context *context, const char *path, uint32_t flags,
                           kvf_path_info *info);
 
@@ -214,13 +223,14 @@ typedef uint64_t kvf_pool;
  *
  *     base + (i / page_items) * page_stride + (i % page_items) * item_stride + s * segment_stride
  *
- * Two planes match when their items have the same number of bytes, however they are segmented. */
+ * Two planes match when their items have the same number of bytes, however they are segmented.
+ * This struct never grows. */
 typedef struct kvf_plane {
     uint64_t base;
-    /* 0, or the address of a uint64 in device memory that is added to `base`. It is read in stream
-     * order as each copy runs. What it points to cannot be checked, and must be device memory or
-     * pinned memory, as the pool's place says. Only a kernel reads it, so a host pool that has one
-     * can be copied to or from a device alone. */
+    /* 0, or the address of a uint64 in device or pinned memory that is added to `base`. It is read
+     * in stream order as each copy runs. The sum cannot be checked: it must be device memory or
+     * pinned memory, as the pool's place says, at the address by which the device knows it. Only a
+     * kernel reads it, so a host pool that has one can be copied to or from a device alone. */
     uint64_t base_entry;
     uint64_t page_items; /* 0: no pages, so that item i is at i * item_stride */
     uint64_t page_stride;
@@ -231,7 +241,7 @@ typedef struct kvf_plane {
 } kvf_plane;
 
 enum {
-    KVF_POOL_PIN = 1u << 0, /* wrap, host: pin what is not pinned yet, until the pool closes */
+    KVF_POOL_PIN = 1u << 0,       /* wrap, host: pin it until the last pool that pins it closes */
     KVF_POOL_READ_ONLY = 1u << 1, /* refuse the pool as a destination; a file must exist */
     KVF_POOL_GROW = 1u << 2,     /* create, host: pin `initial_items` now, the rest in background */
     KVF_POOL_BUFFERED = 1u << 3, /* file: use the page cache */
@@ -243,13 +253,14 @@ enum {
 typedef struct kvf_pool_desc {
     size_t size;
     kvf_place place;
-    /* The device to allocate on, or to pin for. Wrapped device memory names its own. */
+    /* The device to allocate on, or to pin for, or KVF_CURRENT_DEVICE. Wrapped device memory names
+     * its own. */
     int32_t device;
     uint64_t items;
     const kvf_plane *planes;
     uint32_t plane_count;
     uint32_t flags;
-    uint64_t initial_items;
+    uint64_t initial_items;   /* with KVF_POOL_GROW */
     const char *const *paths; /* item i is in file i % path_count, at index i / path_count */
     uint32_t path_count;
     /* Create, host or file: items are packed without loss as they enter and unpacked as they leave,
@@ -258,18 +269,23 @@ typedef struct kvf_pool_desc {
 } kvf_pool_desc;
 
 /* Borrows host or device memory, which must stay allocated, and as pinned as it was, until the pool
- * is closed. Host memory may be pinned whole, in pieces, in part, later or never. */
+ * is closed. Host memory may be pinned whole, in pieces, in part, later or never. Its addresses
+ * cannot be checked. */
 kvf_status kvf_pool_wrap(kvf_context *context, const kvf_pool_desc *desc, kvf_pool *pool);
 
-/* Makes an item-major pool: an item is its planes back to back, with no padding, and only the item
- * sizes of `planes` are read. Host memory is zeroed, and pinned where there is an accelerator;
- * every item of a growing pool can be used at once, at full speed when it is pinned. A missing file
- * is created and preallocated; an existing one keeps its contents, and must be empty or large
- * enough. */
+/* Makes an item-major pool that owns its memory or descriptors: an item is its planes back to back,
+ * with no padding, and only the item sizes of `planes` are read.
+ * - Host memory is zeroed, and pinned where there is an accelerator. More than the machine or the
+ *   cgroup has is KVF_ERROR_NO_MEMORY. Every item of a growing pool can be used at once, at full
+ *   speed when it is pinned.
+ * - Device memory is not zeroed.
+ * - A missing file is created and preallocated; an existing one keeps its contents, and must be
+ *   empty or large enough. One that cannot be opened or sized is KVF_ERROR_IO. */
 kvf_status kvf_pool_create(kvf_context *context, const kvf_pool_desc *desc, kvf_pool *pool);
 
 /* Waits for the pool's copies, then releases what the pool owns. Freeing or unpinning memory may
- * synchronise the device. */
+ * synchronise the device. A copy that another thread submits meanwhile is waited for, or refused.
+ * The copies' errors stay on their tickets. */
 kvf_status kvf_pool_close(kvf_context *context, kvf_pool pool);
 
 typedef struct kvf_pool_info {
@@ -288,6 +304,7 @@ typedef struct kvf_pool_info {
     uint64_t slot_bytes; /* the room that a packed item takes; else 0 */
 } kvf_pool_info;
 
+/* The pool as it is now. The planes of a created pool in memory give its addresses. */
 kvf_status kvf_pool_query(kvf_context *context, kvf_pool pool, kvf_pool_info *info);
 
 /* ---- Copies ---- */
@@ -296,6 +313,7 @@ typedef struct kvf_ticket kvf_ticket;
 
 typedef enum kvf_id_type { KVF_INT64 = 0, KVF_INT32 = 1 } kvf_id_type;
 
+/* One side of a copy. */
 typedef struct kvf_items {
     size_t size;
     kvf_pool pool;
@@ -309,6 +327,7 @@ typedef struct kvf_items {
     uint32_t plane_count; /* 0: to the last plane */
 } kvf_items;
 
+/* The same for raw spans. The lists are in host memory. */
 typedef struct kvf_spans {
     size_t size;
     kvf_place place;
@@ -332,28 +351,31 @@ typedef struct kvf_copy_options {
      * both name those bytes by one pool or both by spans; wait on its ticket before a stream uses
      * them. */
     void *stream;
-    kvf_route route;
+    kvf_route route; /* one that declines the copy is KVF_ERROR_UNAVAILABLE */
     kvf_io io;
     uint32_t flags;
     uint32_t max_blocks; /* 0: the context's */
 } kvf_copy_options;
 
 /* Enqueues the copy of item src->ids[i] to item dst->ids[i], for each i and each plane of the
- * range. `options` and `ticket` may be NULL. An error here means that no byte moved; what fails
+ * range. `options` and `ticket` may be NULL; the caller owns a ticket until kvf_ticket_release. An
+ * error here, such as KVF_ERROR_RANGE or KVF_ERROR_CAPTURE, means that no byte moved; what fails
  * later is on the ticket. A copy that writes a byte twice, or writes a byte that it reads, is
  * refused. Device ids and base tables hide that from the check: each such byte then gets one of its
  * candidates. */
 kvf_status kvf_copy(kvf_context *context, const kvf_items *dst, const kvf_items *src,
                     const kvf_copy_options *options, kvf_ticket **ticket);
 
-/* The same for `count` raw spans of sizes[i] bytes each. */
+/* The same for `count` raw spans of sizes[i] bytes each. Their memory must stay allocated, and as
+ * pinned as it was, until the copy ends. */
 kvf_status kvf_copy_spans(kvf_context *context, const kvf_spans *dst, const kvf_spans *src,
                           const uint64_t *sizes, uint64_t count, const kvf_copy_options *options,
                           kvf_ticket **ticket);
 
 /* Returns KVF_PENDING, or the copy's result once nothing of it can still write; a timeout of 0
- * polls. After a failure the listed positions hold unspecified bytes, or are untouched if their id
- * was bad, and all the others are done. */
+ * polls. Several threads may wait. Files fail with KVF_ERROR_IO, packed items with
+ * KVF_ERROR_DAMAGED and ids on a device with KVF_ERROR_RANGE. After a failure the listed positions
+ * hold unspecified bytes, or are untouched if their id was bad, and all the others are done. */
 kvf_status kvf_ticket_wait(kvf_ticket *ticket, int64_t timeout_ns);
 
 typedef struct kvf_ticket_info {
@@ -370,10 +392,11 @@ typedef struct kvf_ticket_info {
     uint64_t failed_count;
 } kvf_ticket_info;
 
-/* Never waits, and does not count as reading the ticket's error. */
+/* Never waits, and does not count as reading the ticket's error: that is in `info`. */
 kvf_status kvf_ticket_query(kvf_ticket *ticket, kvf_ticket_info *info);
 
-/* The copy goes on. An error that kvf_ticket_wait has not returned passes to the context. */
+/* The copy goes on. An error that kvf_ticket_wait has not returned passes to the context. No other
+ * call on the ticket may be running. NULL is accepted. */
 void kvf_ticket_release(kvf_ticket *ticket);
 
 #ifdef __cplusplus

@@ -1,6 +1,7 @@
-/* A store of keyed KV blocks over kvferry: host memory, then a directory, then Valkey or Redis.
- * It gives the right bytes or a miss. The rules at the top of kvferry.h hold here too, and
- * docs/store.md has the manual and the formats. */
+/* A store of keyed KV blocks over kvferry: host memory, then a directory, then Valkey or Redis. It
+ * gives the right bytes or a miss. The rules at the top of kvferry.h hold here too, and
+ * docs/store.md has the manual and the formats. In a build without the store's libraries, the calls
+ * return KVF_ERROR_UNAVAILABLE. */
 #ifndef KVFERRY_STORE_H
 #define KVFERRY_STORE_H
 
@@ -31,7 +32,7 @@ kvf_status kvf_prefix_keys(kvf_key *keys, const void *tokens, kvf_id_type token_
                            uint64_t count, uint32_t page_tokens, const void *salt,
                            size_t salt_bytes);
 
-/* The key for a name of any length and any bytes. */
+/* The key for a name of any length and any bytes. Python uses a name of 32 bytes as it is. */
 kvf_status kvf_named_key(kvf_key *key, const void *name, size_t name_bytes);
 
 /* ---- Stores ---- */
@@ -63,12 +64,14 @@ typedef struct kvf_store_desc {
     const char *tls_key_file;  /* NULL: the key is in tls_cert_file */
     int64_t remote_timeout_ns; /* for one exchange; 0: two seconds */
     uint32_t threads;          /* 0: the usable cores, from 4 to 16; at least 2 */
-    kvf_log_fn log;            /* gets the first failure of each kind, as a warning */
+    kvf_log_fn log;            /* gets the first failure of each kind, until the store is closed */
     void *log_user;
 } kvf_store_desc;
 
-/* A server that refuses the password or the certificate is an error. One that is out of reach is
- * not: its blocks are misses until it answers. */
+/* The caller owns the store until kvf_store_close. KVF_ERROR_INVALID for a directory of another
+ * layout, namespace or format, or a refused password or certificate; KVF_ERROR_UNAVAILABLE for a
+ * directory that is in use; KVF_ERROR_IO for one that is damaged or cannot be opened. A server that
+ * is out of reach is no error: its blocks are misses until it answers. */
 kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_store **store);
 
 /* Waits for every ticket, flushes and frees the store, whatever it returns. Returns the error that
@@ -79,7 +82,8 @@ kvf_status kvf_store_close(kvf_store *store);
 /* In put and get, there is a key for each id, the ids are in host memory, and the pool has the item
  * sizes of the store's planes. Earlier keys are kept longer than later ones. The pool must stay
  * open, and the stream alive and not capturing, until the ticket is done. `options` and `ticket`
- * may be NULL. */
+ * may be NULL; the caller owns a ticket until kvf_store_ticket_release. The only flag of `options`
+ * is KVF_COPY_NO_KERNELS. An id outside the pool is KVF_ERROR_RANGE. */
 
 /* Enqueues the copy of whole items into the store, in the order of the stream, as kvf_copy does. A
  * key that is present costs no copy. The call waits only while every slot in host memory is in use.
@@ -99,18 +103,20 @@ kvf_status kvf_store_get(kvf_store *store, const kvf_key *keys, const kvf_items 
  * that failure. */
 kvf_status kvf_store_flush(kvf_store *store, kvf_store_ticket **ticket);
 
-/* How many leading keys are present. Waits for the remote tier about the keys that are not local.
- */
+/* How many leading keys are present. It reserves none. Waits for the remote tier about the keys
+ * that are not local, and a server's failure is a miss. */
 kvf_status kvf_store_lookup(kvf_store *store, const kvf_key *keys, uint64_t count, uint64_t *hits);
 
 /* Makes the keys that are local the most recently used, as a put or a get does. */
 kvf_status kvf_store_touch(kvf_store *store, const kvf_key *keys, uint64_t count);
 
-/* Removes the keys from every tier before it returns. After an error the local tiers have still
- * forgotten them, and the call can be repeated. */
+/* Removes the keys from every tier before it returns. After KVF_ERROR_IO, or a server's
+ * KVF_ERROR_UNAVAILABLE, the local tiers have still forgotten them, and the call can be
+ * repeated. */
 kvf_status kvf_store_delete(kvf_store *store, const kvf_key *keys, uint64_t count);
 
-/* As kvf_ticket_wait, _query and _release. The route and the back end are always AUTO. */
+/* As kvf_ticket_wait, _query and _release. The route and the back end are always AUTO. An error
+ * that nobody read does not pass to the context. */
 kvf_status kvf_store_ticket_wait(kvf_store_ticket *ticket, int64_t timeout_ns);
 kvf_status kvf_store_ticket_query(kvf_store_ticket *ticket, kvf_ticket_info *info);
 void kvf_store_ticket_release(kvf_store_ticket *ticket);
@@ -142,7 +148,8 @@ enum {
     KVF_STORE_VERIFY = 1u << 0 /* read every block; refused while the store is open */
 };
 
-/* Reads a store's directory, and changes nothing in it. */
+/* Reads a store's directory, and changes nothing in it. Damaged blocks are counted, and are no
+ * error. It fails as kvf_store_open would on that directory. */
 kvf_status kvf_store_inspect(const char *path, uint32_t flags, kvf_store_report *report);
 
 #ifdef __cplusplus

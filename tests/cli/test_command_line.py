@@ -20,6 +20,8 @@ def test_version_and_help(kvferry):
         (["info", "a", "b"], "PATH is given twice"),
         (["info", "--cufile"], "--cufile needs a PATH"),
         (["info", "--json=1"], "--json takes no value"),
+        (["store", "check", "."], "store: 'check' is not one of stat, verify"),
+        (["store", "stat"], "store stat needs a directory"),
         (["bench", "gird"], "'gird' is not one of pin, grid"),
         (["bench", "--model", "deepseek-v3,gpt-5"], "--model: 'gpt-5' is not one of"),
         (["bench", "--route", "file"], "--route: 'file' is not one of auto, dma"),
