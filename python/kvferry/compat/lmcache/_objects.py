@@ -30,7 +30,7 @@ def _bytes_of(memory_obj: Any, gpu_buffer: Any) -> tuple[Any, int]:
 def _transfer(memory_obj: Any, gpu_buffer: Any, to_engine: bool) -> None:
     if hasattr(memory_obj, "slab_offset"):
         direction = SlabDirection.READ if to_engine else SlabDirection.WRITE
-        (GDSContext.active or get_gds_context()).transfer_async(memory_obj, gpu_buffer, direction)
+        (GDSContext._active or get_gds_context()).transfer_async(memory_obj, gpu_buffer, direction)
         return
     tensor, size = _bytes_of(memory_obj, gpu_buffer)
     dst, src = (gpu_buffer, tensor) if to_engine else (tensor, gpu_buffer)

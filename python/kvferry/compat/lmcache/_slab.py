@@ -48,7 +48,7 @@ def _create(directory: str, size: int, direct: bool) -> int:
 class GDSContext:
     """Inert until `initialize`. As in LMCache, a process has one open slab at most."""
 
-    active: "GDSContext | None" = None
+    _active: "GDSContext | None" = None
 
     def __init__(self) -> None:
         self._fd, self._size = -1, 0
@@ -56,12 +56,12 @@ class GDSContext:
 
     @property
     def initialized(self) -> bool:
-        return GDSContext.active is self
+        return GDSContext._active is self
 
     @drop_in
     def initialize(self, config: Any) -> None:
         """Empty the file in `config.file_location`, and give it `config.size_in_bytes`."""
-        if GDSContext.active:
+        if GDSContext._active:
             raise RuntimeError("this process already has an open slab")
         backend = getattr(config, "backend", "auto")
         if backend not in _IO_OF_BACKEND:
@@ -71,7 +71,7 @@ class GDSContext:
         self._io = _IO_OF_BACKEND[backend]
         self._size = -(-config.size_in_bytes // ALIGNMENT) * ALIGNMENT
         self._fd = _create(config.file_location, self._size, bool(config.use_direct_io))
-        GDSContext.active = self
+        GDSContext._active = self
         log_failures_promptly()
 
     def register_gpu_buffer(self, buffer: Any) -> None:
@@ -107,7 +107,7 @@ class GDSContext:
     def close(self) -> None:
         """Wait for the transfers and close the file. Then raise their first error, if any."""
         if self.initialized:
-            GDSContext.active = None
+            GDSContext._active = None
             try:
                 wait_for_copies()
             finally:
