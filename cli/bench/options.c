@@ -119,7 +119,7 @@ flags_outcome options_read(options *o, choice_names suite_names, int argc, char 
          .least = 1, .most = tib},
         {"--pool", "size of each pool (8 GiB, if there is room)", .size = &o->pool_bytes,
          .least = MIB, .most = tib},
-        {"--repeats", "timed runs; the median counts (11 with a GPU, 5 on the host, 3 on disk)",
+        {"--repeats", "timed runs; the median counts (11 with a GPU; 3 or 5 on the host or a disk)",
          .number = &o->repeats, .least = 1, .most = 99},
         {"--ids-on", "where the id lists are", .one_of = &o->id_place, .choices = id_place_name},
         {"--route", "force a route for copies with a GPU", .one_of = &o->route,
