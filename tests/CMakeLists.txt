@@ -91,6 +91,7 @@ endif()
 if(KVF_HAVE_STORE AND KVF_HAVE_REMOTE)
   kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
   kvf_add_suite(store_model none SOURCES store/support.c)
+  kvf_add_suite(store_torn none SOURCES store/support.c WRAP pwritev64)
   kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
   kvf_add_suite(soak fake gpu SOURCES soak/relay.c store/support.c support/shortage.c
                 WRAP ${allocators} preadv64 pwritev64)

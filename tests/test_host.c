@@ -282,6 +282,26 @@ TEST(a_long_copy_of_odd_pieces_is_exact)
     }
 }
 
+TEST(odd_sizes_at_shifted_bases)
+{
+    static const unsigned sizes[] = {1, 7, 132, 576, 584};
+    static const unsigned shifts[] = {0, 1, 4, 8};
+    for (size_t i = 0; i < COUNT_OF(sizes) * 16; i++) {
+        describe_case("%u bytes, shifts %u and %u", sizes[i / 16], shifts[i / 4 % 4],
+                      shifts[i % 4]);
+        request copy = {.dst = pool_describe(PAGEABLE, 8, 1, sizes[i / 16]),
+                        .src = pool_describe(PAGEABLE, 8, 1, sizes[i / 16]),
+                        .count = 5,
+                        .dst_ids = IDS(7, 0, 1, 4, 2),
+                        .src_ids = IDS(3, 4, 5, 0, 7)};
+        copy.dst->planes[0].base += shifts[i / 4 % 4];
+        copy.src->planes[0].base += shifts[i % 4];
+        pool_open(copy.dst, 0);
+        pool_open(copy.src, 0);
+        assert_int_equal(assert_copy(&copy), KVF_ROUTE_CPU);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -301,6 +321,7 @@ int main(void)
         CASE(an_error_that_nobody_read_sticks_to_the_context_once),
         CASE(every_value_has_a_name),
         CASE(a_long_copy_of_odd_pieces_is_exact),
+        CASE(odd_sizes_at_shifted_bases),
     };
     return run_suite("host", NO_DRIVER, tests, COUNT_OF(tests));
 }

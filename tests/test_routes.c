@@ -228,7 +228,8 @@ TEST(tens_of_thousands_of_scattered_pieces)
                         .count = count,
                         .dst_ids.values = random_ids(count, count),
                         .options = {.stream = rig.stream, .route = KVF_ROUTE_DMA}};
-        for (uint64_t repeat = 0; repeat < rig.rounds / 200; repeat++) {
+        /* Real drivers have crashed on batches that were repeated, so there it is 100 times. */
+        for (uint64_t repeat = 0; repeat < rig.rounds / (rig.is_fake ? 200 : 4); repeat++) {
             assert_ok(submit(&copy, NULL));
         }
         assert_every_route(copy);
