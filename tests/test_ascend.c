@@ -288,6 +288,21 @@ TEST(any_change_of_context_may_be_refused_while_another_device_is_given_back)
     }
 }
 
+TEST(each_way_to_say_that_the_device_is_full_means_no_memory)
+{
+    static const int errors[] = {200000, 207001, 207018};
+    kvf_pool_desc desc = {.size = sizeof desc,
+                          .place = KVF_DEVICE,
+                          .items = 4,
+                          .planes = &(kvf_plane){.segment_bytes = KIB},
+                          .plane_count = 1};
+    for (size_t i = 0; i < COUNT_OF(errors); i++) {
+        fake.fail_call("aclrtMalloc", 1, 1, errors[i]);
+        assert_error(kvf_pool_create(rig.context, &desc, &(kvf_pool){0}), KVF_ERROR_NO_MEMORY,
+                     "aclrtMalloc");
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -306,6 +321,7 @@ int main(void)
         CASE(a_stream_stores_any_number),
         CASE(the_fake_refuses_what_the_runtime_forbids),
         CASE(any_change_of_context_may_be_refused_while_another_device_is_given_back),
+        CASE(each_way_to_say_that_the_device_is_full_means_no_memory),
     };
     return run_suite("ascend", FAKE_DRIVER, tests, COUNT_OF(tests));
 }

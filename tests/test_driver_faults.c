@@ -480,6 +480,15 @@ TEST(a_driver_that_says_nothing_about_a_stream_has_lost_its_device)
                  "whether a stream is busy");
 }
 
+TEST(a_device_that_another_process_has_to_itself_is_unavailable_and_not_lost)
+{
+    request copy = whole_copy(pool_describe(ON_DEVICE, 4, 1, KIB), pool_new(PINNED, 4, 1, KIB));
+    fake.fail_call("cuDevicePrimaryCtxRetain", 1, 1, KVF_CU_DEVICE_UNAVAILABLE);
+    assert_error(pool_try_open(copy.dst, 0, NULL), KVF_ERROR_UNAVAILABLE, "(46)");
+    pool_open(copy.dst, 0);
+    assert_copy(&copy);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -509,6 +518,7 @@ int main(void)
         CASE(a_lost_device_is_fatal_and_releases_every_waiter),
         CASE(a_ticket_does_not_end_before_its_writes_where_synchronising_keeps_failing),
         CASE(a_driver_that_says_nothing_about_a_stream_has_lost_its_device),
+        CASE(a_device_that_another_process_has_to_itself_is_unavailable_and_not_lost),
     };
     return run_suite("driver_faults", FAKE_DRIVER, tests, COUNT_OF(tests));
 }

@@ -264,6 +264,39 @@ TEST(a_store_that_grows_as_it_is_scanned_is_not_damaged)
     assert_int_equal(seen.absent, 0);
 }
 
+static kvf_status receive_text(void *state, void *into, size_t capacity, size_t *count)
+{
+    const char **text = state;
+    *count = strnlen(*text, capacity);
+    memcpy(into, *text, *count);
+    *text += *count;
+    return *count > 0 ? KVF_OK : KVF_ERROR_UNAVAILABLE;
+}
+
+static void list_range(void *list, uint32_t first, uint32_t last, const kvf_endpoint *owner)
+{
+    sprintf(strchr(list, '\0'), "%u-%u %s:%u; ", first, last, owner->host, owner->port);
+}
+
+/* No host, or an empty one, is the server that answers. A "?" is another, unknown one. */
+TEST(the_map_of_slots_is_read_with_each_kind_of_endpoint_and_any_further_fields)
+{
+    const char *text =
+        "*4\r\n"
+        "*4\r\n:0\r\n:9\r\n"
+        "*4\r\n$1\r\na\r\n:1\r\n$2\r\nid\r\n*4\r\n$2\r\nip\r\n$1\r\nb\r\n:5\r\n:6\r\n"
+        "*3\r\n$7\r\nreplica\r\n:2\r\n$2\r\nid\r\n"
+        "*3\r\n:10\r\n:19\r\n*2\r\n$-1\r\n:3\r\n"
+        "*3\r\n:20\r\n:29\r\n*2\r\n$1\r\n?\r\n:4\r\n"
+        "*3\r\n:30\r\n:16383\r\n*2\r\n$0\r\n\r\n:5\r\n";
+    char *list = scratch(4 * KIB);
+    kvf_reply reply = {.assign = list_range, .user = list, .from = &(kvf_endpoint){"asked", 7}};
+    kvf_resp resp = {0};
+    assert_ok(kvf_resp_read(&resp, (kvf_source){receive_text, &text}, &reply));
+    kvf_resp_free(&resp);
+    assert_string_equal(list, "0-9 a:1; 10-19 asked:3; 30-16383 asked:5; ");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -273,6 +306,7 @@ int main(void)
         CASE(tokens_of_either_width_give_the_same_keys),
         CASE(any_one_allocation_may_fail),
         CASE(a_store_that_grows_as_it_is_scanned_is_not_damaged),
+        CASE(the_map_of_slots_is_read_with_each_kind_of_endpoint_and_any_further_fields),
     };
     return run_suite("store_input", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -122,8 +122,8 @@ bool kvf_uring_push(kvf_uring *ring, const kvf_io_op *op, void *tag)
     memcpy(slot->vectors, op->vectors, (size_t)op->vector_count * sizeof op->vectors[0]);
     slot->bytes = op->bytes;
     slot->tag = tag;
-    io_uring_prep_rw(op->writes ? IORING_OP_WRITEV : IORING_OP_READV, entry, op->file->fd,
-                     slot->vectors, (unsigned)op->vector_count, op->offset);
+    (op->writes ? io_uring_prep_writev : io_uring_prep_readv)(
+        entry, op->file->fd, slot->vectors, (unsigned)op->vector_count, op->offset);
     io_uring_sqe_set_data(entry, slot);
     return true;
 }

@@ -1,14 +1,6 @@
 #include "accel/ascend/runtime.h"
 
-#include <dlfcn.h>
-#include <string.h>
-
-static bool find(void *library, const char *name, void *member)
-{
-    void *address = dlsym(library, name);
-    memcpy(member, &address, sizeof address);
-    return address != NULL;
-}
+#include "host/library.h"
 
 /* Returns the name of a required call that the library lacks, or NULL. */
 static const char *find_calls(kvf_acl *acl, void *library)
@@ -23,7 +15,8 @@ static const char *find_calls(kvf_acl *acl, void *library)
         KVF_ACL_REQUIRED_CALLS(REQUIRED_ROW) KVF_ACL_OPTIONAL_CALLS(OPTIONAL_ROW)
             OPTIONAL_ROW(aclrtGetSocName, (void))};
     for (size_t i = 0; i < KVF_LENGTH(calls); i++) {
-        if (!find(library, calls[i].name, (char *)acl + calls[i].member) && calls[i].required) {
+        if (!kvf_library_find(library, calls[i].name, (char *)acl + calls[i].member) &&
+            calls[i].required) {
             return calls[i].name;
         }
     }
@@ -68,6 +61,7 @@ static kvf_status status_of(int error)
         return KVF_ERROR_DEVICE_LOST;
     case KVF_ACL_BAD_ALLOC:
     case KVF_ACL_MEMORY_ALLOCATION:
+    case KVF_ACL_DEVICE_OUT_OF_MEMORY:
         return KVF_ERROR_NO_MEMORY;
     default:
         return KVF_ERROR_DRIVER;

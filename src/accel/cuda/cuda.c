@@ -34,33 +34,10 @@ static cuda_device *device_of(kvf_accel *accel, int device)
     return &((cuda *)accel)->devices[device];
 }
 
-/* The errors that cuda.h says leave the process unable to use the context. */
 static bool is_fatal(int error)
 {
-    static const int fatal[] = {KVF_CU_DEINITIALIZED,
-                                46,
-                                214,
-                                220,
-                                226,
-                                700,
-                                702,
-                                709,
-                                710,
-                                714,
-                                715,
-                                716,
-                                717,
-                                718,
-                                719,
-                                721,
-                                810,
-                                911};
-    for (size_t i = 0; i < KVF_LENGTH(fatal); i++) {
-        if (error == fatal[i]) {
-            return true;
-        }
-    }
-    return false;
+#define OR_IS(name, code) || error == (code)
+    return false KVF_CUDA_FATAL_ERRORS(OR_IS);
 }
 
 static kvf_status check(kvf_accel *accel, const char *call, int error)
@@ -139,8 +116,11 @@ static kvf_status attach(kvf_accel *accel, int ordinal, const char **no_kernels)
     if (device->context == NULL) {
         KVF_TRY(CALL(cuDeviceGet, &device->handle, ordinal));
         void *context = NULL;
-        RELAXED(status = CALL(cuDevicePrimaryCtxRetain, &context, device->handle));
-        KVF_TRY(status);
+        int error;
+        RELAXED(error = driver_of(accel)->cuDevicePrimaryCtxRetain(&context, device->handle));
+        status = check(accel, "cuDevicePrimaryCtxRetain", error);
+        /* Another process has the device to itself, and may let go. */
+        KVF_TRY(error == KVF_CU_DEVICE_UNAVAILABLE ? KVF_ERROR_UNAVAILABLE : status);
         device->context = context;
     }
     if (accel->no_kernels == NULL && device->module == NULL) {

@@ -1,12 +1,9 @@
 #include "accel/cuda/cufile.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "core/error.h"
-
-#define OPAQUE_FD 1
+#include "host/library.h"
 
 void kvf_cufile_init(kvf_cufile *cufile)
 {
@@ -15,13 +12,12 @@ void kvf_cufile_init(kvf_cufile *cufile)
 
 static bool find(kvf_cufile *cufile, void *library, const char *name, void *call)
 {
-    void *address = dlsym(library, name);
-    memcpy(call, &address, sizeof address);
-    if (address == NULL) {
+    bool found = kvf_library_find(library, name, call);
+    if (!found) {
         snprintf(cufile->missing, sizeof cufile->missing,
                  "cuFile lacks %s: version 1.7 or later is needed", name);
     }
-    return address != NULL;
+    return found;
 }
 
 #define FIND(name) find(cufile, library, #name, &cufile->name)
@@ -53,7 +49,7 @@ bool kvf_cufile_register(kvf_cufile *cufile, int fd, void **handle, int *refusal
         load(cufile);
     }
     if (cufile->missing[0] == '\0' && *handle == NULL && *refusal == 0) {
-        kvf_cufile_descriptor descriptor = {.type = OPAQUE_FD, .handle.fd = fd};
+        kvf_cufile_descriptor descriptor = {.type = KVF_CUFILE_OPAQUE_FD, .handle.fd = fd};
         void *made = NULL;
         *refusal = cufile->cuFileHandleRegister(&made, &descriptor).error;
         *handle = *refusal == 0 ? made : NULL;

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#define KVF_CUFILE_OPAQUE_FD 1
+
 typedef struct kvf_cufile_result {
     int error, cuda_error;
 } kvf_cufile_result;

@@ -1,10 +1,11 @@
 #include "accel/cuda/driver.h"
 
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "host/library.h"
 
 bool kvf_cuda_driver_find(const kvf_cuda_driver *driver, const char *name, int version, void *call)
 {
@@ -64,9 +65,10 @@ bool kvf_cuda_driver_load(kvf_cuda_driver *driver, char *why, size_t why_size)
         snprintf(why, why_size, "no CUDA driver (%s)", dlerror());
         return false;
     }
-    void *lookup = dlsym(library, "cuGetProcAddress_v2");
-    memcpy(&driver->get_proc_address, &lookup, sizeof lookup);
-    const char *missing = lookup == NULL ? "cuGetProcAddress_v2" : find_required_calls(driver);
+    const char *lookup = "cuGetProcAddress_v2";
+    const char *missing = kvf_library_find(library, lookup, &driver->get_proc_address)
+                              ? find_required_calls(driver)
+                              : lookup;
     if (missing != NULL) {
         snprintf(why, why_size, "the CUDA driver lacks %s: CUDA 12.0 or later is needed", missing);
         return false;

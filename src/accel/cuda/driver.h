@@ -11,7 +11,7 @@ enum {
     KVF_CU_SUCCESS = 0,
     KVF_CU_INVALID_VALUE = 1,
     KVF_CU_OUT_OF_MEMORY = 2,
-    KVF_CU_DEINITIALIZED = 4,
+    KVF_CU_DEVICE_UNAVAILABLE = 46,
     KVF_CU_NOT_READY = 600,
     KVF_CU_ALREADY_REGISTERED = 712,
     KVF_CU_NOT_SUPPORTED = 801,
@@ -38,6 +38,27 @@ enum {
     KVF_CU_ACCESS_ORDER_STREAM = 1,
     KVF_CU_PREFER_OVERLAP_WITH_COMPUTE = 1,
 };
+
+/* X(name, code): after these, a context that we hold is of no more use. */
+#define KVF_CUDA_FATAL_ERRORS(X)                                                                   \
+    X(DEINITIALIZED, 4)                                                                            \
+    X(DEVICE_UNAVAILABLE, 46)                                                                      \
+    X(ECC_UNCORRECTABLE, 214)                                                                      \
+    X(NVLINK_UNCORRECTABLE, 220)                                                                   \
+    X(CONTAINED, 226)                                                                              \
+    X(ILLEGAL_ADDRESS, 700)                                                                        \
+    X(LAUNCH_TIMEOUT, 702)                                                                         \
+    X(CONTEXT_IS_DESTROYED, 709)                                                                   \
+    X(ASSERT, 710)                                                                                 \
+    X(HARDWARE_STACK_ERROR, 714)                                                                   \
+    X(ILLEGAL_INSTRUCTION, 715)                                                                    \
+    X(MISALIGNED_ADDRESS, 716)                                                                     \
+    X(INVALID_ADDRESS_SPACE, 717)                                                                  \
+    X(INVALID_PC, 718)                                                                             \
+    X(LAUNCH_FAILED, 719)                                                                          \
+    X(TENSOR_MEMORY_LEAK, 721)                                                                     \
+    X(MPS_CLIENT_TERMINATED, 810)                                                                  \
+    X(EXTERNAL_DEVICE, 911)
 
 #define KVF_CU_STREAM_LEGACY ((void *)1)
 #define KVF_CU_STREAM_PER_THREAD ((void *)2)

@@ -1,68 +1,18 @@
 #include "store/remote/tls.h"
 
 #include <arpa/inet.h>
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "core/error.h"
-
-/* From the headers of OpenSSL 1.1.1 and 3, which agree on everything here. */
-enum {
-    BIO_CTRL_FLUSH = 11,
-    BIO_TYPE_SOURCE_SINK = 0x400,
-    OPENSSL_INIT_NO_ATEXIT = 0x80000,
-    SSL_CTRL_SET_MIN_PROTO_VERSION = 123,
-    SSL_CTRL_SET_READ_AHEAD = 41,
-    SSL_CTRL_SET_TLSEXT_HOSTNAME = 55,
-    SSL_FILETYPE_PEM = 1,
-    SSL_VERIFY_PEER = 1,
-    TLS1_2_VERSION = 0x303
-};
-
-/* X(result, name, parameters) */
-#define OPENSSL_CALLS(X)                                                                           \
-    X(void *, BIO_get_data, (void *))                                                              \
-    X(void, BIO_meth_free, (void *))                                                               \
-    X(void *, BIO_meth_new, (int, const char *))                                                   \
-    X(int, BIO_meth_set_ctrl, (void *, long (*)(void *, int, long, void *)))                       \
-    X(int, BIO_meth_set_read, (void *, int (*)(void *, char *, int)))                              \
-    X(int, BIO_meth_set_write, (void *, int (*)(void *, const char *, int)))                       \
-    X(void *, BIO_new, (const void *))                                                             \
-    X(void, BIO_set_data, (void *, void *))                                                        \
-    X(void, BIO_set_init, (void *, int))                                                           \
-    X(void, ERR_clear_error, (void))                                                               \
-    X(unsigned long, ERR_get_error, (void))                                                        \
-    X(const char *, ERR_reason_error_string, (unsigned long))                                      \
-    X(int, OPENSSL_init_ssl, (uint64_t, const void *))                                             \
-    X(long, SSL_CTX_ctrl, (void *, int, long, void *))                                             \
-    X(void, SSL_CTX_free, (void *))                                                                \
-    X(int, SSL_CTX_load_verify_locations, (void *, const char *, const char *))                    \
-    X(void *, SSL_CTX_new, (const void *))                                                         \
-    X(void, SSL_CTX_set_default_passwd_cb_userdata, (void *, void *))                              \
-    X(int, SSL_CTX_set_default_verify_paths, (void *))                                             \
-    X(void, SSL_CTX_set_verify, (void *, int, void *))                                             \
-    X(int, SSL_CTX_use_PrivateKey_file, (void *, const char *, int))                               \
-    X(int, SSL_CTX_use_certificate_chain_file, (void *, const char *))                             \
-    X(int, SSL_connect, (void *))                                                                  \
-    X(long, SSL_ctrl, (void *, int, long, void *))                                                 \
-    X(void, SSL_free, (void *))                                                                    \
-    X(void *, SSL_get0_param, (void *))                                                            \
-    X(long, SSL_get_verify_result, (const void *))                                                 \
-    X(void *, SSL_new, (void *))                                                                   \
-    X(int, SSL_read_ex, (void *, void *, size_t, size_t *))                                        \
-    X(int, SSL_set1_host, (void *, const char *))                                                  \
-    X(void, SSL_set_bio, (void *, void *, void *))                                                 \
-    X(int, SSL_write_ex, (void *, const void *, size_t, size_t *))                                 \
-    X(const void *, TLS_client_method, (void))                                                     \
-    X(int, X509_VERIFY_PARAM_set1_ip_asc, (void *, const char *))                                  \
-    X(const char *, X509_verify_cert_error_string, (long))
+#include "host/library.h"
+#include "store/remote/openssl.h"
 
 /* Global, because a BIO's callbacks need BIO_get_data to find anything else. Never unloaded. */
 static struct {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators */
 #define MEMBER(result, name, parameters) result(*name) parameters;
-    OPENSSL_CALLS(MEMBER)
+    KVF_OPENSSL_CALLS(MEMBER)
 #undef MEMBER
     bool loaded;
 } openssl;
@@ -80,12 +30,11 @@ static void load(void)
         return;
     }
     bool whole = true;
-#define FIND(result, name, parameters)                                                             \
-    whole &= (*(void **)&openssl.name = dlsym(library, #name)) != NULL;
-    OPENSSL_CALLS(FIND)
+#define FIND(result, name, parameters) whole &= kvf_library_find(library, #name, &openssl.name);
+    KVF_OPENSSL_CALLS(FIND)
 #undef FIND
     /* Our threads may still be in OpenSSL when the process exits. */
-    openssl.loaded = whole && openssl.OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL) == 1;
+    openssl.loaded = whole && openssl.OPENSSL_init_ssl(KVF_OPENSSL_INIT_NO_ATEXIT, NULL) == 1;
 }
 
 static const char *reason(const char *otherwise)
@@ -114,7 +63,7 @@ static int bio_write(void *bio, const char *from, int count)
 static long bio_control(void *bio, int command, long number, void *pointer)
 {
     (void)bio, (void)number, (void)pointer;
-    return command == BIO_CTRL_FLUSH;
+    return command == KVF_BIO_CTRL_FLUSH;
 }
 
 /* ---- Settings ---- */
@@ -142,7 +91,7 @@ static kvf_status load_files(void *context, const kvf_store_desc *desc)
     const char *key = desc->tls_key_file != NULL ? desc->tls_key_file : desc->tls_cert_file;
     KVF_TRY(check_file(openssl.SSL_CTX_use_certificate_chain_file(context, desc->tls_cert_file),
                        "tls_cert_file", desc->tls_cert_file));
-    return check_file(openssl.SSL_CTX_use_PrivateKey_file(context, key, SSL_FILETYPE_PEM),
+    return check_file(openssl.SSL_CTX_use_PrivateKey_file(context, key, KVF_SSL_FILETYPE_PEM),
                       "tls_key_file", key);
 }
 
@@ -157,15 +106,16 @@ kvf_status kvf_tls_create(const kvf_store_desc *desc, kvf_tls **tls)
     kvf_tls *made = *tls = calloc(1, sizeof *made);
     if (made == NULL ||
         (made->context = openssl.SSL_CTX_new(openssl.TLS_client_method())) == NULL ||
-        (made->bio_method = openssl.BIO_meth_new(BIO_TYPE_SOURCE_SINK, "kvferry")) == NULL) {
+        (made->bio_method = openssl.BIO_meth_new(KVF_BIO_TYPE_SOURCE_SINK, "kvferry")) == NULL) {
         return kvf_out_of_memory("TLS");
     }
     openssl.BIO_meth_set_read(made->bio_method, bio_read);
     openssl.BIO_meth_set_write(made->bio_method, bio_write);
     openssl.BIO_meth_set_ctrl(made->bio_method, bio_control);
-    openssl.SSL_CTX_ctrl(made->context, SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_2_VERSION, NULL);
-    openssl.SSL_CTX_ctrl(made->context, SSL_CTRL_SET_READ_AHEAD, 1, NULL);
-    openssl.SSL_CTX_set_verify(made->context, SSL_VERIFY_PEER, NULL);
+    openssl.SSL_CTX_ctrl(made->context, KVF_SSL_CTRL_SET_MIN_PROTO_VERSION, KVF_TLS1_2_VERSION,
+                         NULL);
+    openssl.SSL_CTX_ctrl(made->context, KVF_SSL_CTRL_SET_READ_AHEAD, 1, NULL);
+    openssl.SSL_CTX_set_verify(made->context, KVF_SSL_VERIFY_PEER, NULL);
     return load_files(made->context, desc);
 }
 
@@ -202,7 +152,7 @@ static bool expect_host(void *ssl, const char *host)
         return openssl.X509_VERIFY_PARAM_set1_ip_asc(openssl.SSL_get0_param(ssl), host) == 1;
     }
     return openssl.SSL_set1_host(ssl, host) == 1 &&
-           openssl.SSL_ctrl(ssl, SSL_CTRL_SET_TLSEXT_HOSTNAME, 0, (void *)host) == 1;
+           openssl.SSL_ctrl(ssl, KVF_SSL_CTRL_SET_TLSEXT_HOSTNAME, 0, (void *)host) == 1;
 }
 
 kvf_status kvf_tls_start(kvf_tls_session *session, const char *host)
