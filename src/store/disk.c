@@ -163,14 +163,14 @@ kvf_status kvf_disk_save_index(kvf_store *store)
 
 /* ---- Blocks ---- */
 
-static bool is_sound(const kvf_store *store, const kvf_errand *errand, uint32_t slot)
+static bool is_sound(const kvf_store *store, const kvf_parcel *parcel, uint32_t slot)
 {
-    return kvf_block_checksum(&store->schema, errand->key, errand->block) ==
+    return kvf_block_checksum(&store->schema, parcel->key, parcel->block) ==
            store->disk->checksums[slot];
 }
 
 /* Neighbours on disk share one call. After a failure, the next call starts past the bad block. */
-int kvf_disk_run(const kvf_store *store, bool writes, kvf_errand *errands, const uint32_t *slots,
+int kvf_disk_run(const kvf_store *store, bool writes, kvf_parcel *parcels, const uint32_t *slots,
                  uint32_t count)
 {
     uint64_t block_bytes = store->schema.block_bytes;
@@ -183,17 +183,17 @@ int kvf_disk_run(const kvf_store *store, bool writes, kvf_errand *errands, const
         }
         uint32_t run = 0;
         for (; at + run < count && slots[at + run] == slots[at] + run; run++) {
-            parts[run] = (struct iovec){errands[at + run].block, block_bytes};
+            parts[run] = (struct iovec){parcels[at + run].block, block_bytes};
         }
         uint64_t moved = 0;
         int error = kvf_file_move(store->disk->directory.blocks, writes, parts, run,
                                   slots[at] * block_bytes, &moved);
         for (; moved >= block_bytes; moved -= block_bytes, at++) {
-            errands[at].outcome =
-                writes || is_sound(store, &errands[at], slots[at]) ? KVF_DONE : KVF_DAMAGED;
+            parcels[at].outcome =
+                writes || is_sound(store, &parcels[at], slots[at]) ? KVF_DONE : KVF_DAMAGED;
         }
         if (error != 0) {
-            errands[at++].outcome = KVF_DAMAGED;
+            parcels[at++].outcome = KVF_DAMAGED;
             first_error = first_error != 0 ? first_error : error;
         }
     }

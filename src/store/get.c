@@ -12,7 +12,7 @@ typedef struct batch {
     uint32_t in_window;            /* those that only a server can have */
     kvf_hold holds[KVF_MAX_BATCH]; /* host slots */
     uint32_t disk_slots[KVF_MAX_BATCH];
-    kvf_errand errands[KVF_MAX_BATCH];
+    kvf_parcel parcels[KVF_MAX_BATCH];
     bool remote[KVF_MAX_BATCH];  /* it was asked of a server */
     bool damaged[KVF_MAX_BATCH]; /* in some tier */
     kvf_trouble remote_trouble;
@@ -152,8 +152,8 @@ static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *take
         store->host.slots[slot].flags |= KVF_SLOT_FETCHED;
         taken->in_window += taken->disk_slots[taken->count] == KVF_NO_SLOT;
         taken->holds[taken->count] = (kvf_hold){position, slot};
-        taken->errands[taken->count++] =
-            (kvf_errand){key, kvf_slot_memory(store, slot), 0, KVF_ABSENT};
+        taken->parcels[taken->count++] =
+            (kvf_parcel){key, kvf_slot_memory(store, slot), 0, KVF_ABSENT};
     }
     store->in_window += taken->in_window;
     return wanted->next > first;
@@ -162,15 +162,15 @@ static bool claim_batch(kvf_store *store, kvf_store_ticket *request, batch *take
 /* Called without the lock. */
 static void fetch(const kvf_store *store, batch *taken)
 {
-    kvf_disk_run(store, false, taken->errands, taken->disk_slots, taken->count);
-    kvf_errand rest[KVF_MAX_BATCH];
+    kvf_disk_run(store, false, taken->parcels, taken->disk_slots, taken->count);
+    kvf_parcel rest[KVF_MAX_BATCH];
     uint32_t rest_count = 0;
     for (uint32_t i = 0; i < taken->count; i++) {
-        bool done = taken->errands[i].outcome == KVF_DONE;
+        bool done = taken->parcels[i].outcome == KVF_DONE;
         taken->damaged[i] = !done && taken->disk_slots[i] != KVF_NO_SLOT;
         taken->remote[i] = !done && store->remote != NULL;
         if (taken->remote[i]) {
-            rest[rest_count++] = taken->errands[i];
+            rest[rest_count++] = taken->parcels[i];
         }
     }
     taken->remote_trouble.status = KVF_OK;
@@ -180,7 +180,7 @@ static void fetch(const kvf_store *store, batch *taken)
     }
     for (uint32_t i = 0, next = 0; i < taken->count && next < rest_count; i++) {
         if (taken->remote[i]) {
-            taken->errands[i] = rest[next++];
+            taken->parcels[i] = rest[next++];
         }
     }
 }
@@ -199,7 +199,7 @@ static void release_disk_slot(kvf_store *store, uint32_t slot, bool damaged)
 static void deliver(kvf_store *store, kvf_store_ticket *request, const batch *taken, uint32_t index)
 {
     kvf_hold hold = taken->holds[index];
-    kvf_outcome outcome = taken->errands[index].outcome;
+    kvf_outcome outcome = taken->parcels[index].outcome;
     if (taken->disk_slots[index] != KVF_NO_SLOT) {
         release_disk_slot(store, taken->disk_slots[index], taken->damaged[index]);
     }

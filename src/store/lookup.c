@@ -8,10 +8,10 @@ static bool is_local(const kvf_store *store, const kvf_key *key)
            kvf_disk_find(store->disk, key) != KVF_NO_SLOT;
 }
 
-static kvf_status ask(kvf_store *store, kvf_verb verb, kvf_errand *errands, uint32_t count)
+static kvf_status ask(kvf_store *store, kvf_verb verb, kvf_parcel *parcels, uint32_t count)
 {
     pthread_mutex_unlock(&store->lock);
-    kvf_status status = kvf_remote_run(store->remote, verb, errands, count);
+    kvf_status status = kvf_remote_run(store->remote, verb, parcels, count);
     pthread_mutex_lock(&store->lock);
     if (status != KVF_OK) {
         kvf_store_complain(store, KVF_TALLY_REMOTE_ERRORS, 1);
@@ -21,7 +21,7 @@ static kvf_status ask(kvf_store *store, kvf_verb verb, kvf_errand *errands, uint
 
 static uint64_t count_leading(kvf_store *store, const kvf_key *keys, uint64_t count)
 {
-    kvf_errand errands[KVF_MAX_BATCH];
+    kvf_parcel parcels[KVF_MAX_BATCH];
     for (uint64_t next = 0; next < count;) {
         uint32_t asked = 0;
         for (; next < count && asked < KVF_MAX_BATCH; next++) {
@@ -31,14 +31,14 @@ static uint64_t count_leading(kvf_store *store, const kvf_key *keys, uint64_t co
             if (store->remote == NULL) {
                 return next;
             }
-            errands[asked++] = (kvf_errand){.key = &keys[next]};
+            parcels[asked++] = (kvf_parcel){.key = &keys[next]};
         }
         if (asked > 0) {
-            ask(store, KVF_EXISTS, errands, asked);
+            ask(store, KVF_EXISTS, parcels, asked);
         }
         for (uint32_t i = 0; i < asked; i++) {
-            if (errands[i].outcome != KVF_DONE) {
-                return (uint64_t)(errands[i].key - keys);
+            if (parcels[i].outcome != KVF_DONE) {
+                return (uint64_t)(parcels[i].key - keys);
             }
         }
     }
@@ -89,13 +89,13 @@ static void delete_remotely(kvf_store *store, const kvf_key *keys, uint64_t coun
     for (uint64_t begun = store->queue_head; !kvf_written_through(store, begun);) {
         pthread_cond_wait(&store->changed, &store->lock);
     }
-    kvf_errand errands[KVF_MAX_BATCH];
+    kvf_parcel parcels[KVF_MAX_BATCH];
     for (uint64_t next = 0; next < count;) {
         uint32_t asked = 0;
         while (next < count && asked < KVF_MAX_BATCH) {
-            errands[asked++] = (kvf_errand){.key = &keys[next++]};
+            parcels[asked++] = (kvf_parcel){.key = &keys[next++]};
         }
-        kvf_trouble_note(trouble, ask(store, KVF_DEL, errands, asked), 0);
+        kvf_trouble_note(trouble, ask(store, KVF_DEL, parcels, asked), 0);
     }
     forget(store, keys, count); /* a get may have brought them back meanwhile */
 }

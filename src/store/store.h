@@ -248,9 +248,9 @@ void kvf_disk_forget(kvf_disk *disk, uint32_t slot);
 kvf_status kvf_disk_save_index(kvf_store *store);
 kvf_status kvf_disk_fail(kvf_store *store, const char *verb, int os_error);
 
-/* Without the lock: moves the errands that have a slot, and sets their outcomes. Returns the first
+/* Without the lock: moves the parcels that have a slot, and sets their outcomes. Returns the first
  * errno, or 0. */
-int kvf_disk_run(const kvf_store *store, bool writes, kvf_errand *errands, const uint32_t *slots,
+int kvf_disk_run(const kvf_store *store, bool writes, kvf_parcel *parcels, const uint32_t *slots,
                  uint32_t count);
 
 #endif

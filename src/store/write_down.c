@@ -9,7 +9,7 @@ typedef struct batch {
     uint32_t count;
     uint32_t host_slots[KVF_MAX_BATCH];
     uint32_t disk_slots[KVF_MAX_BATCH];
-    kvf_errand errands[KVF_MAX_BATCH];
+    kvf_parcel parcels[KVF_MAX_BATCH];
     bool to_server[KVF_MAX_BATCH];
     bool to_disk; /* any of them */
 } batch;
@@ -68,7 +68,7 @@ static void take_batch(kvf_store *store, batch *taken)
         taken->host_slots[i] = slot;
         taken->disk_slots[i] =
             needs_saving(store, slot) ? claim_disk_slot(store, block) : KVF_NO_SLOT;
-        taken->errands[i] = (kvf_errand){.key = &block->key, .block = kvf_slot_memory(store, slot)};
+        taken->parcels[i] = (kvf_parcel){.key = &block->key, .block = kvf_slot_memory(store, slot)};
         taken->to_server[i] = needs_sharing(store, slot);
         taken->to_disk |= taken->disk_slots[i] != KVF_NO_SLOT;
     }
@@ -81,7 +81,7 @@ static void save(kvf_store *store, batch *taken)
     kvf_disk *disk = store->disk;
     kvf_disk_save_index(store);
     pthread_mutex_unlock(&store->lock);
-    int error = kvf_disk_run(store, true, taken->errands, taken->disk_slots, taken->count);
+    int error = kvf_disk_run(store, true, taken->parcels, taken->disk_slots, taken->count);
     pthread_mutex_lock(&store->lock);
     if (error != 0) {
         kvf_disk_fail(store, "write a block", error);
@@ -91,8 +91,8 @@ static void save(kvf_store *store, batch *taken)
         if (slot == KVF_NO_SLOT) {
             continue;
         }
-        if (taken->errands[i].outcome == KVF_DONE) {
-            disk->checksums[slot] = taken->errands[i].checksum;
+        if (taken->parcels[i].outcome == KVF_DONE) {
+            disk->checksums[slot] = taken->parcels[i].checksum;
             disk->table.slots[slot].flags &= ~KVF_SLOT_FILLING;
             kvf_disk_mark(disk, slot);
             store->tallies[KVF_TALLY_DISK_WRITES]++;
@@ -108,7 +108,7 @@ static void save(kvf_store *store, batch *taken)
  * the rest. */
 static void share(kvf_store *store, batch *taken, kvf_verb verb)
 {
-    kvf_errand errands[KVF_MAX_BATCH];
+    kvf_parcel parcels[KVF_MAX_BATCH];
     uint32_t indices[KVF_MAX_BATCH];
     uint32_t count = 0;
     for (uint32_t i = 0; i < taken->count; i++) {
@@ -116,7 +116,7 @@ static void share(kvf_store *store, batch *taken, kvf_verb verb)
         if (taken->to_server[i] && needs_sharing(store, slot) &&
             (verb == KVF_SET || kvf_slot_is(&store->host, slot, KVF_SLOT_DOUBTED))) {
             store->host.slots[slot].flags &= ~KVF_SLOT_DOUBTED;
-            errands[count] = taken->errands[i];
+            parcels[count] = taken->parcels[i];
             indices[count++] = i;
         }
     }
@@ -124,14 +124,14 @@ static void share(kvf_store *store, batch *taken, kvf_verb verb)
         return;
     }
     pthread_mutex_unlock(&store->lock);
-    kvf_status status = kvf_remote_run(store->remote, verb, errands, count);
+    kvf_status status = kvf_remote_run(store->remote, verb, parcels, count);
     pthread_mutex_lock(&store->lock);
     if (status != KVF_OK && verb == KVF_SET) {
         kvf_trouble_note(&store->remote_loss, status, 0);
         kvf_store_complain(store, KVF_TALLY_REMOTE_ERRORS, 1);
     }
     for (uint32_t i = 0; i < count; i++) {
-        if (errands[i].outcome == KVF_DONE) {
+        if (parcels[i].outcome == KVF_DONE) {
             store->host.slots[taken->host_slots[indices[i]]].flags |= KVF_SLOT_SHARED;
             taken->to_server[indices[i]] = false;
             store->tallies[KVF_TALLY_REMOTE_WRITES] += verb == KVF_SET;
@@ -153,9 +153,9 @@ bool kvf_write_advance(kvf_store_worker *worker)
     share(store, &taken, KVF_EXISTS);
     pthread_mutex_unlock(&store->lock);
     for (uint32_t i = 0; i < taken.count; i++) {
-        kvf_errand *errand = &taken.errands[i];
+        kvf_parcel *parcel = &taken.parcels[i];
         if (taken.to_server[i] || taken.disk_slots[i] != KVF_NO_SLOT) {
-            errand->checksum = kvf_block_checksum(&store->schema, errand->key, errand->block);
+            parcel->checksum = kvf_block_checksum(&store->schema, parcel->key, parcel->block);
         }
     }
     pthread_mutex_lock(&store->lock);

@@ -29,7 +29,7 @@ typedef struct session {
     kvf_resp resp;              /* for one link after another */
 
     kvf_verb verb;
-    kvf_errand *errands;
+    kvf_parcel *parcels;
     command commands[KVF_MAX_BATCH];
     uint32_t count, unsettled;
     int64_t deadline;
@@ -45,7 +45,7 @@ struct kvf_remote {
 
 static void settle(session *run, uint32_t index, kvf_outcome outcome)
 {
-    run->errands[index].outcome = outcome;
+    run->parcels[index].outcome = outcome;
     run->commands[index].settled = true;
     run->unsettled--;
 }
@@ -97,7 +97,7 @@ static char *append_command(char *to, const session *run, uint32_t index)
     }
     const kvf_schema *schema = run->remote->schema;
     to += sprintf(to, "\r\n$%zu\r\n", (size_t)schema->block_bytes + KVF_ENVELOPE_BYTES);
-    kvf_envelope_encode((uint8_t *)to, schema, run->errands[index].checksum);
+    kvf_envelope_encode((uint8_t *)to, schema, run->parcels[index].checksum);
     return to + KVF_ENVELOPE_BYTES;
 }
 
@@ -116,7 +116,7 @@ static kvf_status send_commands(session *run, uint32_t node)
         if (run->verb == KVF_SET) {
             parts[part_count++] = (struct iovec){start, (size_t)(end - start)};
             parts[part_count++] =
-                (struct iovec){run->errands[i].block, run->remote->schema->block_bytes};
+                (struct iovec){run->parcels[i].block, run->remote->schema->block_bytes};
             start = end;
         }
         end = mempcpy(end, "\r\n", 2);
@@ -148,11 +148,11 @@ static void follow_error(session *run, uint32_t index, const kvf_reply *reply)
     abandon(run, index);
 }
 
-static bool is_sound(const session *run, kvf_errand *errand, const uint8_t *envelope)
+static bool is_sound(const session *run, kvf_parcel *parcel, const uint8_t *envelope)
 {
     uint8_t expected[KVF_ENVELOPE_BYTES];
-    errand->checksum = kvf_block_checksum(run->remote->schema, errand->key, errand->block);
-    kvf_envelope_encode(expected, run->remote->schema, errand->checksum);
+    parcel->checksum = kvf_block_checksum(run->remote->schema, parcel->key, parcel->block);
+    kvf_envelope_encode(expected, run->remote->schema, parcel->checksum);
     return memcmp(envelope, expected, sizeof expected) == 0;
 }
 
@@ -161,12 +161,12 @@ static kvf_status receive_reply(session *run, uint32_t index, kvf_source source)
     if (run->commands[index].asking) {
         KVF_TRY(kvf_resp_read(&run->resp, source, &(kvf_reply){0}));
     }
-    kvf_errand *errand = &run->errands[index];
+    kvf_parcel *parcel = &run->parcels[index];
     uint8_t envelope[KVF_ENVELOPE_BYTES];
     kvf_reply reply = {0};
     if (run->verb == KVF_GET) {
         reply.value[0] = (struct iovec){envelope, sizeof envelope};
-        reply.value[1] = (struct iovec){errand->block, run->remote->schema->block_bytes};
+        reply.value[1] = (struct iovec){parcel->block, run->remote->schema->block_bytes};
     }
     kvf_status status = kvf_resp_read(&run->resp, source, &reply);
     if (run->verb == KVF_GET && reply.type == KVF_REPLY_OVERSIZED) {
@@ -181,7 +181,7 @@ static kvf_status receive_reply(session *run, uint32_t index, kvf_source source)
         follow_error(run, index, &reply);
     } else if (run->verb == KVF_GET && reply.type == KVF_REPLY_STRING) {
         settle(run, index,
-               reply.delivered && is_sound(run, errand, envelope) ? KVF_DONE : KVF_DAMAGED);
+               reply.delivered && is_sound(run, parcel, envelope) ? KVF_DONE : KVF_DAMAGED);
     } else if (run->verb == KVF_GET && reply.type == KVF_REPLY_NIL) {
         settle(run, index, KVF_ABSENT);
     } else if (run->verb == KVF_SET && reply.type == KVF_REPLY_STATUS) {
@@ -287,7 +287,7 @@ static kvf_status run_batch(session *run)
     for (uint32_t i = 0; i < run->count; i++) {
         command *next = &run->commands[i];
         *next = (command){0};
-        kvf_remote_key(next->key, run->remote->schema, run->errands[i].key);
+        kvf_remote_key(next->key, run->remote->schema, run->parcels[i].key);
         next->hash_slot = kvf_hash_slot(next->key, sizeof next->key);
         next->node = kvf_cluster_owner(cluster, next->hash_slot);
     }
@@ -309,10 +309,10 @@ static kvf_status run_batch(session *run)
     return run->failure[0] == '\0' ? KVF_OK : kvf_fail(KVF_ERROR_UNAVAILABLE, "%s", run->failure);
 }
 
-kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_errand *errands, uint32_t count)
+kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_parcel *parcels, uint32_t count)
 {
     for (uint32_t i = 0; i < count; i++) {
-        errands[i].outcome = KVF_UNANSWERED;
+        parcels[i].outcome = KVF_UNANSWERED;
     }
     pthread_mutex_lock(&remote->cluster.lock);
     session *run = remote->idle;
@@ -323,7 +323,7 @@ kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_errand *errands
     }
     run->remote = remote;
     run->verb = verb;
-    run->errands = errands;
+    run->parcels = parcels;
     run->count = count;
     kvf_status status = run_batch(run);
     pthread_mutex_lock(&remote->cluster.lock);

@@ -19,12 +19,12 @@ typedef enum kvf_outcome {
 } kvf_outcome;
 
 /* One block of a batch, for the disk or for a server. */
-typedef struct kvf_errand {
+typedef struct kvf_parcel {
     const kvf_key *key;
     void *block;
     uint64_t checksum; /* given to a write; a read that is DONE has checked it */
     kvf_outcome outcome;
-} kvf_errand;
+} kvf_parcel;
 
 /* `schema` must outlive it. Call kvf_remote_close even if it fails. */
 kvf_status kvf_remote_open(const kvf_store_desc *desc, const kvf_schema *schema,
@@ -35,6 +35,6 @@ void kvf_remote_close(kvf_remote *remote);
 uint32_t kvf_remote_servers(const kvf_remote *remote);
 
 /* Sets every outcome, and fails if any is UNANSWERED. */
-kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_errand *errands, uint32_t count);
+kvf_status kvf_remote_run(kvf_remote *remote, kvf_verb verb, kvf_parcel *parcels, uint32_t count);
 
 #endif
