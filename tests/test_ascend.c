@@ -171,17 +171,22 @@ TEST(what_the_caller_registered_works_and_stays_registered)
     assert_int_equal(fake.get("registrations"), registrations);
 }
 
-TEST(another_device_is_used_and_the_callers_stays_current)
+static kvf_status create_on(int device, kvf_pool *pool)
 {
-    model_pool *host = pool_new(PAGEABLE, 4, 1, KIB);
     kvf_pool_desc desc = {.size = sizeof desc,
                           .place = KVF_DEVICE,
-                          .device = 1,
+                          .device = device,
                           .items = 4,
                           .planes = &(kvf_plane){.segment_bytes = KIB},
                           .plane_count = 1};
+    return kvf_pool_create(rig.context, &desc, pool);
+}
+
+TEST(another_device_is_used_and_the_callers_stays_current)
+{
+    model_pool *host = pool_new(PAGEABLE, 4, 1, KIB);
     model_pool far = *host;
-    assert_ok(kvf_pool_create(rig.context, &desc, &far.handle));
+    assert_ok(create_on(1, &far.handle));
     request out = whole_copy(&far, host);
     out.options.stream = rig.stream;
     assert_error(submit(&out, NULL), KVF_ERROR_INVALID, "stream");
@@ -266,16 +271,10 @@ TEST(the_fake_refuses_what_the_runtime_forbids)
 /* The rig checks that the memory of the other device has been given back. */
 TEST(any_change_of_context_may_be_refused_while_another_device_is_given_back)
 {
-    kvf_pool_desc desc = {.size = sizeof desc,
-                          .place = KVF_DEVICE,
-                          .device = 1,
-                          .items = 4,
-                          .planes = &(kvf_plane){.segment_bytes = KIB},
-                          .plane_count = 1};
     for (int64_t nth = 1, delivered = true; delivered; nth++) {
         describe_case("change %lld", (long long)nth);
         use_context(small_staging());
-        assert_ok(kvf_pool_create(rig.context, &desc, &(kvf_pool){0}));
+        assert_ok(create_on(1, &(kvf_pool){0}));
         int64_t injected = fake.get("injected");
         fake.fail_call("aclrtSetCurrentContext", nth, 1, KVF_ACL_BAD_ALLOC);
         assert_ok(destroy_context());
@@ -291,15 +290,9 @@ TEST(any_change_of_context_may_be_refused_while_another_device_is_given_back)
 TEST(each_way_to_say_that_the_device_is_full_means_no_memory)
 {
     static const int errors[] = {200000, 207001, 207018};
-    kvf_pool_desc desc = {.size = sizeof desc,
-                          .place = KVF_DEVICE,
-                          .items = 4,
-                          .planes = &(kvf_plane){.segment_bytes = KIB},
-                          .plane_count = 1};
     for (size_t i = 0; i < COUNT_OF(errors); i++) {
         fake.fail_call("aclrtMalloc", 1, 1, errors[i]);
-        assert_error(kvf_pool_create(rig.context, &desc, &(kvf_pool){0}), KVF_ERROR_NO_MEMORY,
-                     "aclrtMalloc");
+        assert_error(create_on(0, &(kvf_pool){0}), KVF_ERROR_NO_MEMORY, "aclrtMalloc");
     }
 }
 

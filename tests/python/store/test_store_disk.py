@@ -297,9 +297,10 @@ def test_a_flush_that_timed_out_leaves_its_failure_to_the_next(path, call):
                 try:
                     print(shelf.{call}())
                 except kvferry.FileError as error:
-                    print(str(error).rpartition(": ")[2])
+                    print(error.errno, str(error).rpartition(": ")[2])
     """
-    assert run_script(script, path).stdout.splitlines() == [os.strerror(errno.EFBIG), "None"]
+    said = run_script(script, path).stdout.splitlines()
+    assert said == [f"{errno.EFBIG} {os.strerror(errno.EFBIG)}", "None"]
 
 
 def test_200_random_kills_serve_no_wrong_byte_and_lose_nothing_flushed(path):
