@@ -15,7 +15,8 @@ find_path(KVF_CUFILE_INCLUDE cufile.h ${toolkit})
 
 foreach(vendor cuda cufile openssl)
   add_executable(abi_${vendor} ${vendor}.cpp)
-  set_target_properties(abi_${vendor} PROPERTIES CXX_STANDARD 17 COMPILE_OPTIONS "${options}")
+  set_target_properties(abi_${vendor} PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF
+                                                 COMPILE_OPTIONS "${options}")
   target_include_directories(abi_${vendor} PRIVATE .. ${PROJECT_SOURCE_DIR}/src)
   foreach(folder ${KVF_CUDA_INCLUDE} ${KVF_CUFILE_INCLUDE})
     if(folder)

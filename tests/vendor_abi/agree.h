@@ -19,6 +19,7 @@ template <typename Ours, typename Theirs> constexpr bool values_agree()
     } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
         return agree<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>::value;
     } else {
+        // NOLINTNEXTLINE(misc-redundant-expression): the two may be one type
         return sizeof(Ours) == sizeof(Theirs) && alignof(Ours) == alignof(Theirs) &&
                std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> &&
                std::is_class_v<Ours> == std::is_class_v<Theirs> &&

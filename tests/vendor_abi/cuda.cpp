@@ -8,9 +8,10 @@
 #if defined CUDA_VERSION && CUDA_VERSION >= 13000
 #include "fake_cuda/extra_calls.h"
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): these are declarators
+// NOLINTBEGIN(bugprone-macro-parentheses): these are declarators
 #define CHECK_CALL(name, version, parameters)                                                      \
     static_assert(agree<int(*) parameters, PFN_##name##_v##version>::value, #name);
+// NOLINTEND(bugprone-macro-parentheses)
 KVF_CUDA_CALLS(CHECK_CALL)
 KVF_CUDA_EXTRA_CALLS(CHECK_CALL)
 SAME_CALL(kvf_cuda_driver::get_proc_address, PFN_cuGetProcAddress_v12000);
