@@ -2,8 +2,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 #include "codec/format.h"
+#include "host/thread.h"
 #include "pool/pool.h"
 
 /* Larger slots start on a sector; that wastes a sixteenth at most. */
@@ -19,6 +21,7 @@ typedef struct label {
     uint32_t plane_count, plane_check;
     uint64_t slot_bytes;
     uint32_t stripe, stripes;
+    uint64_t identity;
 } label;
 
 static uint64_t sum_over_blocks(uint32_t code, uint64_t bytes,
@@ -95,21 +98,39 @@ static kvf_status compare_labels(const char *path, const label *found, const lab
                         "%.250s was made as desc.paths[%u] of %u, not [%u] of %u", path,
                         found->stripe, found->stripes, own->stripe, own->stripes);
     }
-    if (memcmp(found, own, sizeof *own) != 0) {
+    if (memcmp(found, own, offsetof(label, identity)) != 0) {
         return kvf_fail(KVF_ERROR_INVALID,
                         "%.250s was made for other planes: %u in slots of %" PRIu64
                         " bytes, where the pool has %u in %" PRIu64,
                         path, found->plane_count, found->slot_bytes, own->plane_count,
                         own->slot_bytes);
     }
+    if (found->stripe != 0 && found->identity != own->identity) {
+        return kvf_fail(KVF_ERROR_INVALID, "%.250s belongs to another pool than desc.paths[0]",
+                        path);
+    }
     return KVF_OK;
+}
+
+/* It only has to differ between pools, so the clock will do where the kernel gives nothing. */
+static uint64_t new_identity(void)
+{
+    uint64_t identity = 0;
+    bool is_random = getrandom(&identity, sizeof identity, GRND_NONBLOCK) == sizeof identity;
+    return is_random ? identity : (uint64_t)kvf_now();
 }
 
 kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
                                bool is_new)
 {
-    label own = {"kvfpack", KVF_PACKED_VERSION, pool->packed, desc->plane_count,
-                 0,         pool->slot_bytes,   stripe,       desc->path_count};
+    label own = {.magic = "kvfpack",
+                 .version = KVF_PACKED_VERSION,
+                 .code = pool->packed,
+                 .plane_count = desc->plane_count,
+                 .slot_bytes = pool->slot_bytes,
+                 .stripe = stripe,
+                 .stripes = desc->path_count,
+                 .identity = is_new && stripe == 0 ? new_identity() : pool->identity};
     for (uint32_t i = 0; i < desc->plane_count; i++) {
         own.plane_check += kvf_check_term((uint32_t)pool->packed_planes[i].bytes, i);
     }
@@ -124,6 +145,10 @@ kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, 
     int os_error = 0;
     kvf_status status = kvf_io_transfer(pool->context, &op, &bounce, &os_error);
     free(bounce.start);
-    return status == KVF_OK ? compare_labels(file->path, &found, &own)
-                            : kvf_fail_os(status, os_error, "%s", kvf_last_error());
+    if (status != KVF_OK) {
+        return kvf_fail_os(status, os_error, "%s", kvf_last_error());
+    }
+    KVF_TRY(compare_labels(file->path, &found, &own));
+    pool->identity = found.identity;
+    return KVF_OK;
 }

@@ -49,6 +49,7 @@ struct kvf_pool_state {
     kvf_packing packed;
     kvf_packed_plane *packed_planes;
     uint64_t slot_bytes;
+    uint64_t identity; /* that the labels of its files share */
 };
 
 /* handles.c: gives a pool its handle, or takes that away. Calls that hold the pool go on. */

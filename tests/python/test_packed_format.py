@@ -1,15 +1,28 @@
-"""A writer of version 1 that follows docs/packing.md alone. Every later version reads its files."""
+"""Version 1: a writer that follows docs/packing.md alone, and samples that stay as they are."""
 
+import hashlib
+import shutil
 import struct
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+import kvferry
 
 # The code, the bytes of a value, and the plain bits.
 TYPES = {"bf16": (1, 2, ()), "fp16": (2, 2, (0, 1, 7)), "fp8": (3, 1, (0, 1, 2, 7))}
 FACTOR = 0x9E3779B1
 ITEMS = range(4)
+# Each sample holds sample(packed, size) for these planes, and this is the SHA-256 of its items.
+SAMPLES = Path(__file__).resolve().parent / "store"
+SAMPLE_SIZES = (8192 + 333, 200)
+SAMPLE_DIGESTS = {
+    "bf16": "35c9777dae2d6b4504ee590cee40b94a10f59d0cd284f7e7120344d6b8f6cfca",
+    "fp16": "b8b54b50119df5372f0e6dd7067d0f893096d1e231880241e225413c5e6d96a6",
+    "fp8": "ce64b8be9e607d20fedf3ea8c9ab0cd1ec54df0c553eb5858792d83149df51a2",
+}
 
 
 def up(count, unit):
@@ -70,11 +83,13 @@ def slot_of(planes, packed):
     return padded(heads + tails, 4096 if len(heads + tails) >= 65536 else 1)
 
 
-def files_of(planes, packed, count):
+def files_of(planes, packed, count, identity):
     slots = [slot_of([plane[item] for plane in planes], packed) for item in ITEMS]
     sizes = [plane.shape[1] for plane in planes]
     fields = (1, TYPES[packed][0], len(sizes), check(sizes), len(slots[0]))
-    labels = [struct.pack("<8s4IQ2I", b"kvfpack", *fields, i, count) for i in range(count)]
+    labels = [
+        struct.pack("<8s4IQ2I8s", b"kvfpack", *fields, i, count, identity) for i in range(count)
+    ]
     return [padded(label, 4096) + b"".join(slots[i::count]) for i, label in enumerate(labels)]
 
 
@@ -95,9 +110,8 @@ def sample(packed, size):
 @pytest.mark.parametrize("packed", TYPES)
 def test_files_are_read_and_written_as_specified(ctx, tmp_path, packed, sizes):
     planes = [sample(packed, size) for size in sizes]
-    expected = files_of(planes, packed, 2)
     old, new = ([tmp_path / f"{name}{i}" for i in range(2)] for name in ("old", "new"))
-    for path, data in zip(old, expected, strict=True):
+    for path, data in zip(old, files_of(planes, packed, 2, b"any pool"), strict=True):
         path.write_bytes(data)
     found = [np.zeros_like(plane) for plane in planes]
     disk = ctx.file_pool(old, like=sizes, items=len(ITEMS), packed=packed, read_only=True)
@@ -105,4 +119,35 @@ def test_files_are_read_and_written_as_specified(ctx, tmp_path, packed, sizes):
     assert all(map(np.array_equal, found, planes))
     disk = ctx.file_pool(new, like=sizes, items=len(ITEMS), packed=packed)
     ctx.copy(disk, ITEMS, ctx.pool(planes), ITEMS).wait()
-    assert [path.read_bytes() for path in new] == expected
+    written = [path.read_bytes() for path in new]
+    assert written == files_of(planes, packed, 2, identity=written[0][40:48])
+
+
+def test_a_file_of_another_pool_of_the_same_shape_is_refused(ctx, tmp_path):
+    settings = {"like": [200], "items": 4, "packed": "bf16"}
+    for pool in "ab":
+        ctx.file_pool([tmp_path / f"{pool}0", tmp_path / f"{pool}1"], **settings).close()
+    with pytest.raises(kvferry.InvalidError, match="b1 belongs to another pool"):
+        ctx.file_pool([tmp_path / "a0", tmp_path / "b1"], **settings)
+    assert ctx.file_pool([tmp_path / "a0", tmp_path / "a1"], **settings).items == 4
+
+
+def digest_after(ctx, load):
+    planes = [np.zeros((len(ITEMS), size), np.uint8) for size in SAMPLE_SIZES]
+    load(ctx.pool(planes)).wait()
+    return hashlib.sha256(np.hstack(planes).tobytes()).hexdigest()
+
+
+@pytest.mark.parametrize("packed", TYPES)
+def test_the_sample_pool_opens(ctx, packed):
+    paths = [SAMPLES / "format-1-pools" / f"{packed}.{i}" for i in range(2)]
+    disk = ctx.file_pool(paths, SAMPLE_SIZES, len(ITEMS), packed=packed, read_only=True)
+    assert digest_after(ctx, lambda to: ctx.copy(to, ITEMS, disk, ITEMS)) == SAMPLE_DIGESTS[packed]
+
+
+def test_the_sample_store_with_tails_opens(ctx, tmp_path):
+    path = shutil.copytree(SAMPLES / "format-1-tails", tmp_path / "store")
+    settings = {"namespace": "sample", "packed": "bf16", "path": path, "disk_bytes": 1 << 20}
+    keys = kvferry.prefix_keys(ITEMS, page_tokens=1)
+    with kvferry.Store(ctx, SAMPLE_SIZES, **settings) as store:
+        assert digest_after(ctx, lambda to: store.get(keys, to, ITEMS)) == SAMPLE_DIGESTS["bf16"]
