@@ -2,10 +2,11 @@
 
 import ctypes
 import importlib.metadata
-import itertools
+import json
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import c_record
@@ -20,12 +21,13 @@ FOLDER = Path(__file__).with_name("record")
 SITE = Path(kvferry.__file__).resolve().parents[1]
 
 
-def counter_names(library):
-    for owner, call in [("context", "kvf_counter_name"), ("store", "kvf_store_counter_name")]:
-        name_of = getattr(ctypes.CDLL(str(library)), call)
+def numbered_names(library):
+    for kind in ["counter", "store_counter", "status", "route", "io", "packing"]:
+        name_of = getattr(ctypes.CDLL(str(library)), f"kvf_{kind}_name")
         name_of.restype = ctypes.c_char_p
-        for name in itertools.takewhile(bool, map(name_of, itertools.count())):
-            yield f"counter {owner} {name.decode()}"
+        for number in range(1000):
+            if name_of(number) not in (None, b"unknown"):
+                yield f"name of {kind} {number} = {name_of(number).decode()}"
 
 
 def metric_names():
@@ -59,6 +61,27 @@ def command_names(program, *words):
             yield from (f"{path} {name} {choice}" for choice in line.strip().split(", "))
 
 
+def key_paths(value, path):
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from key_paths(inner, f"{path}.{key}")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from key_paths(inner, f"{path}[]")
+    else:
+        yield path
+
+
+def json_keys(program):
+    """With the fake driver, so that there are devices to describe."""
+    fake = os.environ | {"LD_LIBRARY_PATH": str(BUILD / "fake_cuda")}
+    store = ROOT / "tests" / "python" / "store" / "format-1"
+    with tempfile.TemporaryDirectory() as folder:
+        for command in [("info", folder, "--cufile"), ("store", "stat", store)]:
+            text = c_record.output(program, *command, "--json", env=fake, cwd=folder)
+            yield from key_paths(json.loads(text), f"json {command[0]}")
+
+
 def as_lines(*groups):
     return "".join(f"{name}\n" for name in sorted(set().union(*groups)))
 
@@ -68,9 +91,17 @@ def removed_lines(recorded, present):
     return [f"removed or changed: {line}" for line in sorted(gone)]
 
 
+def header_breaks(recorded, present):
+    """A limit may grow."""
+    limit = re.compile(r"(constant KVF_(?:\w+_)?MAX_\w+) = (\d+)")
+    now = {name: int(value) for name, value in limit.findall(present)}
+    kept = [old[0] for old in limit.finditer(recorded) if now.get(old[1], -1) >= int(old[2])]
+    return removed_lines(recorded, present + "\n".join(kept))
+
+
 COMPARISONS = {
     "libkvferry.abi": c_record.abi_breaks,
-    "headers.txt": removed_lines,
+    "headers.txt": header_breaks,
     "python.txt": python_record.stub_breaks,
     "names.txt": removed_lines,
 }
@@ -90,7 +121,8 @@ def read_rest(site, program, library):
         python_record.bases_and_numbers(package),
         entry_points(site),
         command_names(program),
-        counter_names(library),
+        json_keys(program),
+        numbered_names(library),
         metric_names(),
     )
     return {"python.txt": python_record.read_stub(package), "names.txt": names}

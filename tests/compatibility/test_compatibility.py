@@ -32,10 +32,10 @@ def test_the_records_name_no_folder():
 def test_a_break_is_not_recorded(tmp_path, monkeypatch):
     folder = shutil.copytree(records.FOLDER, tmp_path / "record")
     monkeypatch.setattr(records, "FOLDER", folder)
-    (folder / "names.txt").write_text("counter context of_old\n")
+    (folder / "names.txt").write_text("name of counter 0 = of_old\n")
     with pytest.raises(SystemExit, match="of_old"):
         records.renew()
-    assert (folder / "names.txt").read_text() == "counter context of_old\n"
+    assert (folder / "names.txt").read_text() == "name of counter 0 = of_old\n"
 
 
 def edit(path, pattern, replacement):
@@ -68,6 +68,7 @@ C_ADDITIONS = [
     (r"(\} kvf_items;)", r"uint64_t later; \1"),
     (r"(\} kvf_pool_info;)", r"const char *later; \1"),
     (r"(kvf_device_query\([^;]*)int32_t device", r"\1const int32_t number"),
+    (r"(define KVF_MAX_PLANES) \w+", r"\1 (1u << 30)"),
     (r'(define KVF_VERSION) "[^"]*"', r'\1 "99.0.0"'),
 ]
 
@@ -95,6 +96,7 @@ def test_additions_to_the_c_interface_pass(tmp_path):
         (r"KVF_ERROR_IO = \d+", "KVF_ERROR_IO = 99", "KVF_ERROR_IO"),
         (r"KVF_COPY_DURABLE = 1u << \d+", "KVF_COPY_DURABLE = 1u << 29", "KVF_COPY_DURABLE"),
         (r"(define KVF_FOREVER) \(-1\)", r"\1 (-2)", "KVF_FOREVER"),
+        (r"(define KVF_MAX_FILES) \w+", r"\1 2u", "KVF_MAX_FILES"),
         (r"#define KVF_MAX_FILES ", "#define KVF_MOST_FILES ", "KVF_MAX_FILES"),
     ],
 )
@@ -156,11 +158,15 @@ def without(binary, folder, word):
     return copy
 
 
-@pytest.mark.parametrize("word", ["--all-routes", "--version", "packed-pieces", "verify"])
-def test_a_removed_flag_choice_or_subcommand_fails(tmp_path, word):
+@pytest.mark.parametrize(
+    "word", ["--all-routes", "--version", "packed-pieces", "verify", "why_not"]
+)
+def test_a_removed_flag_choice_subcommand_or_json_key_fails(tmp_path, word):
     assert word in breaks_with(command=without(records.COMMAND, tmp_path, word))
 
 
-def test_a_removed_counter_fails(tmp_path):
-    library = without(records.LIBRARY, tmp_path, "fallback_pageable")
-    assert "counter context fallback_pageable" in breaks_with(library=library)
+@pytest.mark.parametrize("name", ["fallback_pageable", "host_hits", "staged"])
+def test_a_removed_name_of_a_counter_or_a_route_fails(tmp_path, name):
+    assert re.search(
+        rf"\d = {name}\b", breaks_with(library=without(records.LIBRARY, tmp_path, name))
+    )
