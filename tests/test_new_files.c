@@ -130,7 +130,7 @@ TEST(a_short_file_that_is_no_label_is_not_taken_for_an_unfinished_one)
 {
     for (uint64_t bytes = 8; bytes <= 4096; bytes *= 8) {
         const buffer *other = buffer_new(IN_FILE, bytes);
-        const char *paths[] = {other->path, new_path()};
+        const char *paths[] = {other->path, buffer_new(IN_FILE, MIB)->path};
         assert_error(create(rig.context, paths, KVF_PACKING_BF16, &(kvf_pool){0}),
                      KVF_ERROR_INVALID, bytes < 4096 ? "too small" : "not a packed pool");
         assert_int_equal(lseek(other->fd, 0, SEEK_END), bytes);
@@ -159,12 +159,58 @@ TEST(the_directory_of_a_new_file_is_synced_where_it_can_be)
     }
 }
 
+static void make_and_close(const char *const paths[2], kvf_packing packed)
+{
+    kvf_pool pool = 0;
+    assert_ok(create(rig.context, paths, packed, &pool));
+    assert_ok(kvf_pool_close(rig.context, pool));
+}
+
+TEST(a_packed_file_that_was_cut_short_is_not_taken_for_an_unfinished_one)
+{
+    static const off_t sizes[] = {4097, 4096, 1000, 41, 39};
+    const char *paths[] = {new_path(), new_path()};
+    make_and_close(paths, KVF_PACKING_BF16);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        assert_int_equal(truncate(paths[1], sizes[i]), 0);
+        assert_error(create(rig.context, paths, KVF_PACKING_BF16, &(kvf_pool){0}),
+                     KVF_ERROR_INVALID, "too small");
+    }
+}
+
+TEST(a_packed_file_is_not_opened_as_a_plain_one)
+{
+    const char *paths[] = {new_path(), new_path()};
+    make_and_close(paths, KVF_PACKING_BF16);
+    assert_error(create(rig.context, paths, KVF_PACKING_NONE, &(kvf_pool){0}), KVF_ERROR_INVALID,
+                 "is a packed pool");
+}
+
+TEST(a_stripe_that_is_missing_is_made_anew_only_from_an_empty_file)
+{
+    for (int i = 0; i < 4; i++) {
+        kvf_packing packed = i < 2 ? KVF_PACKING_NONE : KVF_PACKING_BF16;
+        const char *paths[] = {new_path(), new_path()};
+        const char *lost = paths[i % 2];
+        make_and_close(paths, packed);
+        assert_int_equal(unlink(lost), 0);
+        assert_error(create(rig.context, paths, packed, &(kvf_pool){0}), KVF_ERROR_IO,
+                     "is missing");
+        assert_int_equal(access(lost, F_OK), -1);
+        open_for_test(lost, O_WRONLY | O_CREAT);
+        make_and_close(paths, packed);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_kill_at_any_step_of_making_a_file_leaves_one_that_opens),
         CASE(a_short_file_that_is_no_label_is_not_taken_for_an_unfinished_one),
         CASE(the_directory_of_a_new_file_is_synced_where_it_can_be),
+        CASE(a_packed_file_that_was_cut_short_is_not_taken_for_an_unfinished_one),
+        CASE(a_packed_file_is_not_opened_as_a_plain_one),
+        CASE(a_stripe_that_is_missing_is_made_anew_only_from_an_empty_file),
     };
     return run_suite("new_files", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -67,13 +67,9 @@ static kvf_status set_up(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32
     if (!kvf_file_size_is_allowed(bytes)) {
         return allocation_error(file, bytes, EFBIG);
     }
-    int error = kvf_file_sync_name(file->path);
-    if (error != 0) {
-        return file_error("sync the directory of", file->path, error);
-    }
     if (pool->packed != KVF_PACKING_NONE) {
         KVF_TRY(kvf_pool_label_file(pool, desc, stripe, true));
-        KVF_TRY(kvf_io_sync(file, &error));
+        KVF_TRY(kvf_io_sync(file, &(int){0}));
     }
     return bytes > 0 ? preallocate(pool->context, file, bytes) : KVF_OK;
 }
@@ -84,12 +80,16 @@ static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uin
     const kvf_file *file = &pool->files[stripe];
     bool packed = pool->packed != KVF_PACKING_NONE;
     bytes += packed ? KVF_LABEL_BYTES : 0;
-    char first;
+    char first[sizeof KVF_LABEL_MAGIC] = "";
     off_t size = lseek(file->fd, 0, SEEK_END);
-    if (size < 0 || pread(file->fd, &first, 0, 0) < 0) {
+    if (size < 0 || pread(file->fd, first, sizeof first, 0) < 0) {
         return file_error("use", file->path, errno);
     }
-    bool unfinished = size == 0 || (packed && (uint64_t)size <= KVF_LABEL_BYTES &&
+    if (!packed && memcmp(first, KVF_LABEL_MAGIC, sizeof first) == 0) {
+        return kvf_fail(KVF_ERROR_INVALID, "%.250s is a packed pool, and desc.packed is none",
+                        file->path);
+    }
+    bool unfinished = size == 0 || (packed && size == KVF_LABEL_USED_BYTES &&
                                     kvf_pool_label_file(pool, desc, stripe, false) == KVF_OK);
     if (unfinished && (pool->flags & KVF_POOL_READ_ONLY) == 0) {
         kvf_status status = set_up(pool, desc, stripe, bytes);
@@ -149,6 +149,31 @@ static kvf_status check_desc(const kvf_pool_desc *desc, uint64_t item_bytes)
     return KVF_OK;
 }
 
+/* Every name is durable before any file has a byte. So one that is missing beside one that has
+ * bytes was lost, or is misspelt, and its items must not come back as zeros. */
+static kvf_status settle_names(const kvf_pool_state *pool, const bool *created)
+{
+    const kvf_file *missing = NULL;
+    const kvf_file *used = NULL;
+    for (uint32_t i = 0; i < pool->file_count; i++) {
+        const kvf_file *file = &pool->files[i];
+        off_t size = lseek(file->fd, 0, SEEK_END);
+        bool is_new = size == 0 && (pool->flags & KVF_POOL_READ_ONLY) == 0;
+        int error = is_new ? kvf_file_sync_name(file->path) : 0;
+        if (error != 0) {
+            return file_error("sync the directory of", file->path, error);
+        }
+        missing = created[i] ? file : missing;
+        used = size > 0 ? file : used;
+    }
+    return missing == NULL || used == NULL
+               ? KVF_OK
+               : kvf_fail_os(KVF_ERROR_IO, ENOENT,
+                             "%.140s is missing, though %.140s of the same pool is there; "
+                             "an empty file in its place starts its items anew",
+                             missing->path, used->path);
+}
+
 static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes,
                            bool *created)
 {
@@ -162,6 +187,7 @@ static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint
                             "desc.paths[%u] and desc.paths[%u] are the same file", same, i);
         }
     }
+    KVF_TRY(settle_names(pool, created));
     for (uint32_t i = 0; i < desc->path_count; i++) {
         uint64_t items = desc->items / desc->path_count + (i < desc->items % desc->path_count);
         KVF_TRY(make_room(pool, desc, i, items * item_bytes));

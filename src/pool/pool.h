@@ -8,6 +8,9 @@
 
 /* What comes before the first slot of a packed file: one sector. */
 #define KVF_LABEL_BYTES (4 * KVF_KIB)
+/* How it starts, and how much of it is written. */
+#define KVF_LABEL_MAGIC "kvfpack"
+#define KVF_LABEL_USED_BYTES 40
 
 /* A plane's base in a packed pool is that of its heads. */
 typedef struct kvf_packed_plane {
@@ -25,11 +28,12 @@ struct kvf_pool_state {
     kvf_plane *planes;    /* as the caller sees them */
     kvf_layout layout;
     uint32_t users; /* calls and copies; under the context's lock */
+    bool paused;    /* no copy may take it while it is pinned anew; under the same lock */
 
     kvf_range memory; /* what the pool allocated, on the host or the device */
     int numa_node;
     kvf_pins pins;
-    bool pins_borrowed; /* so it is in the context's list of such pools */
+    bool pins_borrowed; /* so it is in the list of such pools */
     LIST_ENTRY(kvf_pool_state) pinning_link;
     uint64_t capacity; /* in items, for the grower, which starts before the layout is made */
     _Atomic uint64_t pinned_items;
