@@ -475,6 +475,66 @@ TEST(a_pool_that_the_cgroup_could_not_hold_is_refused)
     cgroup_files = NULL;
 }
 
+static _Atomic bool copying;
+
+static void *keep_copying(void *copy)
+{
+    kvf_status status = KVF_OK;
+    while (copying && status == KVF_OK) {
+        kvf_ticket *ticket = NULL;
+        status = submit(copy, &ticket);
+        status = status == KVF_OK ? kvf_ticket_wait(ticket, PATIENCE) : status;
+        kvf_ticket_release(ticket);
+    }
+    return (void *)(uintptr_t)status;
+}
+
+static void close_context(void *context)
+{
+    kvf_context_close(context);
+}
+
+/* The pool that closes is first of the same context, and then of another. */
+TEST(copies_never_meet_the_moment_at_which_their_pool_is_pinned_anew)
+{
+    kvf_context *contexts[] = {rig.context, NULL};
+    assert_ok(kvf_context_create(NULL, &contexts[1]));
+    defer_early(close_context, contexts[1]);
+    model_pool *device = pool_new(ON_DEVICE, 8, 1, 4 * KIB);
+    model_pool *part = flat_pool(MIB, 4 * KIB);
+    part->items = 128;
+    kvf_plane plane = part->planes[0];
+    plane.base = part->buffers[0]->address;
+    kvf_pool_desc whole = {.size = sizeof whole,
+                           .items = 256,
+                           .planes = &plane,
+                           .plane_count = 1,
+                           .flags = KVF_POOL_PIN};
+    for (int round = 0; round < 20; round++) {
+        kvf_pool first = 0;
+        assert_ok(kvf_pool_wrap(contexts[round % 2], &whole, &first));
+        pool_open(part, KVF_POOL_PIN);
+        request load = whole_copy(device, part);
+        load.src_ids.values = random_ids(8, 128);
+        assert_copy(&load);
+        copying = true;
+        uint64_t copies = counter("copies");
+        pthread_t thread = spawn(keep_copying, &load);
+        await(counter("copies") > copies);
+        kvf_status closed = kvf_pool_close(contexts[round % 2], first);
+        copying = false;
+        void *status = NULL;
+        pthread_join(thread, &status);
+        assert_ok(closed);
+        assert_ok((kvf_status)(uintptr_t)status);
+        assert_int_equal(counter("pinned_bytes"), MIB / 2);
+        pool_refill(part);
+        assert_copy(&load);
+        assert_ok(kvf_pool_close(rig.context, part->handle));
+    }
+    assert_int_equal(counter("fallback_pageable"), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -498,6 +558,7 @@ int main(void)
         CASE(a_pool_in_part_of_anothers_registration_keeps_only_its_part_or_says_that_it_lost_it),
         CASE(a_base_table_in_pinned_memory_is_read_where_the_device_maps_it),
         CASE(a_pool_that_the_cgroup_could_not_hold_is_refused),
+        CASE(copies_never_meet_the_moment_at_which_their_pool_is_pinned_anew),
     };
     return run_suite("pinning", ANY_DRIVER, tests, COUNT_OF(tests));
 }

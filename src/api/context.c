@@ -112,7 +112,6 @@ static void init_state(kvf_context *context)
     context->holders = 1;
     pthread_mutex_init(&context->lock, NULL);
     pthread_mutex_init(&context->attach_lock, NULL);
-    pthread_mutex_init(&context->pinning_lock, NULL);
     kvf_condition_init(&context->changed);
     TAILQ_INIT(&context->jobs);
     for (uint32_t slot = KVF_MAX_IN_FLIGHT; slot > 0; slot--) {
@@ -155,7 +154,6 @@ void kvf_context_drop(kvf_context *context)
     kvf_devices_free(context);
     kvf_memory_unmap(context->fork_page);
     pthread_cond_destroy(&context->changed);
-    pthread_mutex_destroy(&context->pinning_lock);
     pthread_mutex_destroy(&context->attach_lock);
     pthread_mutex_destroy(&context->lock);
     free(context);

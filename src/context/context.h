@@ -31,8 +31,6 @@ struct kvf_context {
     kvf_device *_Atomic devices[KVF_MAX_DEVICES];
     _Atomic uint32_t record_readers; /* waiters that poll a device's records without the lock */
     _Atomic uint64_t unpinnings;     /* when it moves, pools forget what they saw pinned */
-    pthread_mutex_t pinning_lock;    /* like attach_lock; guards the list and its pools' pins */
-    LIST_HEAD(, kvf_pool_state) pinning_pools; /* those that pin borrowed memory */
 
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a job's host work ended, or a pool lost its last user */

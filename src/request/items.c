@@ -39,14 +39,25 @@ static kvf_status check_list(const kvf_items *list, const char *name)
     return KVF_OK;
 }
 
+static kvf_status hold_both(kvf_side *sides, kvf_context *context, const kvf_items *lists)
+{
+    KVF_TRY(kvf_pool_hold(context, lists[KVF_DST].pool, "dst.pool", &sides[KVF_DST].pool));
+    return kvf_pool_hold(context, lists[KVF_SRC].pool, "src.pool", &sides[KVF_SRC].pool);
+}
+
 static kvf_status hold_pools(kvf_request *request, kvf_context *context, const kvf_items *lists)
 {
+    kvf_side *sides = request->sides;
     pthread_mutex_lock(&context->lock);
-    kvf_status status =
-        kvf_pool_hold(context, lists[KVF_DST].pool, "dst.pool", &request->sides[KVF_DST].pool);
-    if (status == KVF_OK) {
-        status =
-            kvf_pool_hold(context, lists[KVF_SRC].pool, "src.pool", &request->sides[KVF_SRC].pool);
+    kvf_status status = hold_both(sides, context, lists);
+    while (status == KVF_OK && (sides[KVF_DST].pool->paused || sides[KVF_SRC].pool->paused)) {
+        /* Not held meanwhile, since a pause begins by waiting for the pool's users. */
+        for (int i = 0; i < KVF_SIDES; i++) {
+            sides[i].pool->users--;
+            sides[i].pool = NULL;
+        }
+        pthread_cond_wait(&context->changed, &context->lock);
+        status = hold_both(sides, context, lists);
     }
     pthread_mutex_unlock(&context->lock);
     return status;
