@@ -510,7 +510,7 @@ TEST(copies_never_meet_the_moment_at_which_their_pool_is_pinned_anew)
                            .planes = &plane,
                            .plane_count = 1,
                            .flags = KVF_POOL_PIN};
-    for (int round = 0; round < 20; round++) {
+    for (int round = 0; round < 60; round++) {
         kvf_pool first = 0;
         assert_ok(kvf_pool_wrap(contexts[round % 2], &whole, &first));
         pool_open(part, KVF_POOL_PIN);

@@ -24,6 +24,8 @@ typedef struct label {
     uint64_t identity;
 } label;
 
+_Static_assert(sizeof(label) == KVF_LABEL_USED_BYTES, "a file of this size is unfinished");
+
 static uint64_t sum_over_blocks(uint32_t code, uint64_t bytes,
                                 uint32_t (*size_of)(uint32_t code, uint32_t groups))
 {
@@ -123,7 +125,7 @@ static uint64_t new_identity(void)
 kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
                                bool is_new)
 {
-    label own = {.magic = "kvfpack",
+    label own = {.magic = KVF_LABEL_MAGIC,
                  .version = KVF_PACKED_VERSION,
                  .code = pool->packed,
                  .plane_count = desc->plane_count,
