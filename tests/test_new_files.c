@@ -2,10 +2,10 @@
 #include "support/model.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -168,7 +168,7 @@ static void make_and_close(const char *const paths[2], kvf_packing packed)
 
 TEST(a_packed_file_that_was_cut_short_is_not_taken_for_an_unfinished_one)
 {
-    static const off_t sizes[] = {4097, 4096, 1000, 41, 39};
+    static const off_t sizes[] = {4097, 4096, 1000, 49, 47};
     const char *paths[] = {new_path(), new_path()};
     make_and_close(paths, KVF_PACKING_BF16);
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
@@ -186,7 +186,7 @@ TEST(a_packed_file_is_not_opened_as_a_plain_one)
                  "is a packed pool");
 }
 
-TEST(a_stripe_that_is_missing_is_made_anew_only_from_an_empty_file)
+TEST(a_stripe_that_is_missing_is_made_anew_only_with_the_rest)
 {
     for (int i = 0; i < 4; i++) {
         kvf_packing packed = i < 2 ? KVF_PACKING_NONE : KVF_PACKING_BF16;
@@ -197,9 +197,20 @@ TEST(a_stripe_that_is_missing_is_made_anew_only_from_an_empty_file)
         assert_error(create(rig.context, paths, packed, &(kvf_pool){0}), KVF_ERROR_IO,
                      "is missing");
         assert_int_equal(access(lost, F_OK), -1);
-        open_for_test(lost, O_WRONLY | O_CREAT);
+        assert_int_equal(unlink(paths[!(i % 2)]), 0);
         make_and_close(paths, packed);
     }
+}
+
+/* A power cut can keep the size of a later file, and lose that of the first. */
+TEST(a_first_stripe_that_holds_only_its_label_still_belongs_to_the_rest)
+{
+    const char *paths[] = {new_path(), new_path()};
+    make_and_close(paths, KVF_PACKING_BF16);
+    assert_int_equal(truncate(paths[0], 48), 0);
+    kvf_pool pool = 0;
+    assert_ok(create(rig.context, paths, KVF_PACKING_BF16, &pool));
+    assert_keeps_items(pool);
 }
 
 int main(void)
@@ -210,7 +221,8 @@ int main(void)
         CASE(the_directory_of_a_new_file_is_synced_where_it_can_be),
         CASE(a_packed_file_that_was_cut_short_is_not_taken_for_an_unfinished_one),
         CASE(a_packed_file_is_not_opened_as_a_plain_one),
-        CASE(a_stripe_that_is_missing_is_made_anew_only_from_an_empty_file),
+        CASE(a_stripe_that_is_missing_is_made_anew_only_with_the_rest),
+        CASE(a_first_stripe_that_holds_only_its_label_still_belongs_to_the_rest),
     };
     return run_suite("new_files", NO_DRIVER, tests, COUNT_OF(tests));
 }

@@ -67,7 +67,8 @@ static kvf_status set_up(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32
     if (!kvf_file_size_is_allowed(bytes)) {
         return allocation_error(file, bytes, EFBIG);
     }
-    if (pool->packed != KVF_PACKING_NONE) {
+    /* A label that is there stays, since later stripes may share its identity. */
+    if (pool->packed != KVF_PACKING_NONE && lseek(file->fd, 0, SEEK_END) == 0) {
         KVF_TRY(kvf_pool_label_file(pool, desc, stripe, true));
         KVF_TRY(kvf_io_sync(file, &(int){0}));
     }
@@ -169,8 +170,8 @@ static kvf_status settle_names(const kvf_pool_state *pool, const bool *created)
     return missing == NULL || used == NULL
                ? KVF_OK
                : kvf_fail_os(KVF_ERROR_IO, ENOENT,
-                             "%.140s is missing, though %.140s of the same pool is there; "
-                             "an empty file in its place starts its items anew",
+                             "%.140s is missing, though %.140s of the same pool is there; remove "
+                             "the rest to start anew",
                              missing->path, used->path);
 }
 

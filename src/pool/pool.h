@@ -10,7 +10,7 @@
 #define KVF_LABEL_BYTES (4 * KVF_KIB)
 /* How it starts, and how much of it is written. */
 #define KVF_LABEL_MAGIC "kvfpack"
-#define KVF_LABEL_USED_BYTES 40
+#define KVF_LABEL_USED_BYTES 48
 
 /* A plane's base in a packed pool is that of its heads. */
 typedef struct kvf_packed_plane {
