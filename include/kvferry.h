@@ -280,7 +280,8 @@ kvf_status kvf_pool_wrap(kvf_context *context, const kvf_pool_desc *desc, kvf_po
  *   speed when it is pinned.
  * - Device memory is not zeroed.
  * - A missing file is created and preallocated; an existing one keeps its contents, and must be
- *   empty or large enough. One that cannot be opened or sized is KVF_ERROR_IO. */
+ *   empty or large enough. One that cannot be opened or sized, or is missing beside a used one of
+ *   the same pool, is KVF_ERROR_IO. A packed file opens only as what it is. */
 kvf_status kvf_pool_create(kvf_context *context, const kvf_pool_desc *desc, kvf_pool *pool);
 
 /* Waits for the pool's copies, then releases what the pool owns. Freeing or unpinning memory may
