@@ -65,7 +65,7 @@ test-asan test-tsan:
 
 test-no-kernels:
 	scripts/setup test-c
-	$(call build,build/$@,$(strict) -DKVF_KERNELS=OFF -DKVF_PYTHON=OFF) \
+	$(call build,build/$@,$(strict) -DKVF_KERNELS=OFF -DKVF_PYTHON=OFF -DCMAKE_BUILD_TYPE=Debug) \
 		--target kvferry_cli round_trip trtllm_copies fake_cuda
 	LD_LIBRARY_PATH=build/$@/fake_cuda build/$@/kvferry info | grep -i nvcc
 	$(call ctest,build/$@) -R example
