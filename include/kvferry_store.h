@@ -82,8 +82,13 @@ kvf_status kvf_store_close(kvf_store *store);
 /* In put and get, there is a key for each id, the ids are in host memory, and the pool has the item
  * sizes of the store's planes. Earlier keys are kept longer than later ones. The pool must stay
  * open, and the stream alive and not capturing, until the ticket is done. `options` and `ticket`
- * may be NULL; the caller owns a ticket until kvf_store_ticket_release. The only flag of `options`
- * is KVF_COPY_NO_KERNELS. An id outside the pool is KVF_ERROR_RANGE. */
+ * may be NULL; the caller owns a ticket until kvf_store_ticket_release. The flags of `options` are
+ * KVF_COPY_NO_KERNELS and, for a put, KVF_STORE_NO_WAIT. An id outside the pool is
+ * KVF_ERROR_RANGE. */
+
+enum {
+    KVF_STORE_NO_WAIT = 1u << 16 /* leave out the blocks for which a put would have to wait */
+};
 
 /* Enqueues the copy of whole items into the store, in the order of the stream, as kvf_copy does. A
  * key that is present costs no copy. The call waits only while every slot in host memory is in use.
@@ -106,6 +111,11 @@ kvf_status kvf_store_flush(kvf_store *store, kvf_store_ticket **ticket);
 /* How many leading keys are present. It reserves none. Waits for the remote tier about the keys
  * that are not local, and a server's failure is a miss. */
 kvf_status kvf_store_lookup(kvf_store *store, const kvf_key *keys, uint64_t count, uint64_t *hits);
+
+typedef enum kvf_tier { KVF_TIER_NONE = 0, KVF_TIER_HOST = 1, KVF_TIER_DISK = 2 } kvf_tier;
+
+/* Writes the fastest local tier that has each key. It asks no server, and so never waits. */
+kvf_status kvf_store_locate(kvf_store *store, const kvf_key *keys, uint64_t count, kvf_tier *tiers);
 
 /* Makes the keys that are local the most recently used, as a put or a get does. */
 kvf_status kvf_store_touch(kvf_store *store, const kvf_key *keys, uint64_t count);

@@ -158,6 +158,7 @@ TEST(null_and_oversized_arguments_are_refused)
         kvf_store_flush(store, NULL),
         kvf_store_lookup(store, keys, 1, NULL),
         kvf_store_touch(store, NULL, 1),
+        kvf_store_locate(store, NULL, 1, NULL),
         kvf_store_delete(store, NULL, 1),
         kvf_store_ticket_wait(NULL, 0),
         kvf_store_counters(store, NULL, 1),

@@ -307,6 +307,30 @@ static PyObject *store_lookup(Store *store, PyObject *args, PyObject *keywords)
     return ok ? PyLong_FromUnsignedLongLong(hits) : NULL;
 }
 
+/* A byte for each key. */
+static PyObject *store_locate(Store *store, PyObject *key_list)
+{
+    Keys keys = {0};
+    kvf_tier *tiers = NULL;
+    PyObject *found = NULL;
+    if (parse_keys(key_list, &keys) && check_open(store) &&
+        ((tiers = PyMem_Malloc(keys.count * sizeof *tiers)) ||
+         fail(KVF_ERROR_NO_MEMORY, "no memory for the tiers"))) {
+        PyThreadState *thread = begin_call(store);
+        kvf_status status = kvf_store_locate(store->handle, keys.keys, keys.count, tiers);
+        if (end_call(store, thread, status)) {
+            found = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)keys.count);
+        }
+    }
+    char *bytes = found ? PyBytes_AsString(found) : NULL;
+    for (size_t i = 0; bytes && i < keys.count; i++) {
+        bytes[i] = (char)tiers[i];
+    }
+    PyMem_Free(tiers);
+    PyMem_Free(keys.keys);
+    return found;
+}
+
 static PyObject *apply(Store *store, PyObject *args, PyObject *keywords,
                        kvf_status (*call)(kvf_store *, const kvf_key *, uint64_t))
 {
@@ -378,6 +402,7 @@ static PyMethodDef methods[] = {
      "close($self)\n--\n\nWait for every ticket and flush. A server's failure is not raised."},
     {"_open", METHOD(store_open), METH_VARARGS, NULL},
     {"_submit", METHOD(store_submit), METH_VARARGS, NULL},
+    {"_locate", METHOD(store_locate), METH_O, NULL},
     {"_flush", METHOD(store_flush), METH_NOARGS, NULL},
     {0},
 };

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from kvferry import _native, _streams
 from kvferry._arguments import c_device, c_packing, c_path, refusal, truth, unsigned
@@ -14,9 +14,13 @@ from kvferry._types import Integers, Packing, Path
 Keys: TypeAlias = Sequence[bytes | str]
 """A key of 32 bytes is used as it is. Any other is hashed, and text is UTF-8."""
 
+Tier: TypeAlias = Literal["host", "disk"]
+
 _Store = TypeVar("_Store", bound="Store")
 
-_NO_KERNELS = 2  # as in kvferry.h
+# As in kvferry.h and kvferry_store.h.
+_NO_KERNELS, _NO_WAIT = 2, 1 << 16
+_TIERS: tuple[Tier | None, ...] = (None, "host", "disk")
 
 
 def _as_bytes(name: str, value: object) -> bytes:
@@ -121,14 +125,23 @@ class Store(_native.Store):
         self._has_streams = context.info().accelerator is not None
 
     def put(
-        self, keys: Keys, src: Pool, ids: Integers, *, stream: object = None, kernels: bool = True
+        self,
+        keys: Keys,
+        src: Pool,
+        ids: Integers,
+        *,
+        stream: object = None,
+        kernels: bool = True,
+        wait: bool = True,
     ) -> _native.Ticket:
         """Enqueue the copy of item ids[i] into the store as keys[i], in the order of the stream.
 
         A key that is present costs no copy, so pass a prompt's keys from the first on. The
         ticket is done when `src` has been read; flush() reports what the lower tiers lose.
+        With wait=False, blocks for which there is no free slot now are left out.
         """
-        return self._request(False, keys, src, ids, None, stream, kernels)
+        flags = 0 if truth("wait", wait) else _NO_WAIT
+        return self._request(False, keys, src, ids, None, stream, kernels, flags)
 
     def get(
         self,
@@ -145,7 +158,11 @@ class Store(_native.Store):
         Only the ticket says when it is over. A miss fails its position with MissError, and leaves
         its item alone.
         """
-        return self._request(True, keys, dst, ids, planes, stream, kernels)
+        return self._request(True, keys, dst, ids, planes, stream, kernels, 0)
+
+    def locate(self, keys: Keys) -> list[Tier | None]:
+        """The fastest local tier that has each key. It asks no server, and so never waits."""
+        return [_TIERS[tier] for tier in self._locate(keys)]
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the earlier puts are in every tier. Raise the first failure to keep one."""
@@ -160,6 +177,7 @@ class Store(_native.Store):
         planes: range | int | None,
         stream: object,
         kernels: bool,
+        flags: int,
     ) -> _native.Ticket:
         if not isinstance(pool, Pool):
             raise refusal("dst" if gets else "src", "a kvferry.Pool", pool)
@@ -170,7 +188,7 @@ class Store(_native.Store):
             handle = _streams.current(-1 if device is None else device)
         else:
             handle = 0
-        flags = 0 if truth("kernels", kernels) else _NO_KERNELS
+        flags |= 0 if truth("kernels", kernels) else _NO_KERNELS
         return self._submit(gets, keys, pool, _on_host(ids), *_plane_range(planes), handle, flags)
 
     def __enter__(self: _Store) -> _Store:

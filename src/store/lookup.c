@@ -1,11 +1,14 @@
-/* The calls that move no block: lookup, touch and delete. They run in the caller's thread. */
+/* The calls that move no block: lookup, locate, touch and delete. They run in the caller's
+ * thread. */
 #include "store/store.h"
 
-static bool is_local(const kvf_store *store, const kvf_key *key)
+static kvf_tier local_tier(const kvf_store *store, const kvf_key *key)
 {
     uint32_t slot = kvf_table_find(&store->host, key);
-    return (slot != KVF_NO_SLOT && !kvf_slot_is(&store->host, slot, KVF_SLOT_FETCHED)) ||
-           kvf_disk_find(store->disk, key) != KVF_NO_SLOT;
+    if (slot != KVF_NO_SLOT && !kvf_slot_is(&store->host, slot, KVF_SLOT_FETCHED)) {
+        return KVF_TIER_HOST;
+    }
+    return kvf_disk_find(store->disk, key) != KVF_NO_SLOT ? KVF_TIER_DISK : KVF_TIER_NONE;
 }
 
 static kvf_status ask(kvf_store *store, kvf_verb verb, kvf_parcel *parcels, uint32_t count)
@@ -25,7 +28,7 @@ static uint64_t count_leading(kvf_store *store, const kvf_key *keys, uint64_t co
     for (uint64_t next = 0; next < count;) {
         uint32_t asked = 0;
         for (; next < count && asked < KVF_MAX_BATCH; next++) {
-            if (is_local(store, &keys[next])) {
+            if (local_tier(store, &keys[next]) != KVF_TIER_NONE) {
                 continue;
             }
             if (store->remote == NULL) {
@@ -55,6 +58,20 @@ kvf_status kvf_store_lookup(kvf_store *store, const kvf_key *keys, uint64_t coun
     *hits = count_leading(store, keys, count);
     store->tallies[KVF_TALLY_LOOKUP_KEYS] += count;
     store->tallies[KVF_TALLY_LOOKUP_HITS] += *hits;
+    pthread_mutex_unlock(&store->lock);
+    return KVF_OK;
+}
+
+kvf_status kvf_store_locate(kvf_store *store, const kvf_key *keys, uint64_t count, kvf_tier *tiers)
+{
+    KVF_TRY(kvf_keys_check(store, keys, count));
+    if (tiers == NULL && count > 0) {
+        return kvf_fail(KVF_ERROR_INVALID, "tiers is NULL");
+    }
+    pthread_mutex_lock(&store->lock);
+    for (uint64_t i = 0; i < count; i++) {
+        tiers[i] = local_tier(store, &keys[i]);
+    }
     pthread_mutex_unlock(&store->lock);
     return KVF_OK;
 }

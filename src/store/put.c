@@ -35,12 +35,15 @@ static bool place(kvf_store *store, kvf_store_ticket *request, uint32_t position
         bool last_tier = store->disk == NULL && store->remote == NULL;
         bool full = request->moves.count == store->host.capacity;
         uint64_t stamp = request->first_stamp - position;
-        uint32_t slot = kvf_table_claim(&store->host, key, stamp, last_tier ? stamp : UINT64_MAX);
+        bool over_limit = request->no_wait && store->request_count > KVF_STORE_MAX_IN_FLIGHT;
+        uint32_t slot =
+            over_limit ? KVF_NO_SLOT
+                       : kvf_table_claim(&store->host, key, stamp, last_tier ? stamp : UINT64_MAX);
         if (slot != KVF_NO_SLOT) {
             kvf_holds_add(&request->moves, position, slot);
             return true;
         }
-        if (!last_tier || !(full || kvf_table_has_room(&store->host))) {
+        if (!request->no_wait && (!last_tier || !(full || kvf_table_has_room(&store->host)))) {
             return false;
         }
         skipped = KVF_TALLY_HOST_EVICTIONS;

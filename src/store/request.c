@@ -155,11 +155,14 @@ static kvf_status take_arguments(const kvf_store *store, kvf_store_ticket *reque
         KVF_TRY(kvf_read_descriptor(&request->options, options, "options"));
     }
     request->options.size = sizeof *options;
-    if ((request->options.flags & ~KVF_COPY_NO_KERNELS) != 0) {
+    if ((request->options.flags & ~(KVF_COPY_NO_KERNELS | (gets ? 0 : KVF_STORE_NO_WAIT))) != 0) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "options.flags is %#x, but a store takes only KVF_COPY_NO_KERNELS",
+                        "options.flags is %#x, but a store takes only KVF_COPY_NO_KERNELS and, in "
+                        "a put, KVF_STORE_NO_WAIT",
                         request->options.flags);
     }
+    request->no_wait = (request->options.flags & KVF_STORE_NO_WAIT) != 0;
+    request->options.flags &= ~KVF_STORE_NO_WAIT;
     KVF_TRY(kvf_keys_check(store, keys, request->items.count));
     request->count = (uint32_t)request->items.count;
     kvf_pool_info pool = {.size = sizeof pool};
@@ -203,7 +206,7 @@ kvf_status kvf_request_make(kvf_store *store, kvf_request_kind kind, const kvf_k
 
 void kvf_request_admit(kvf_store *store, kvf_store_ticket *request)
 {
-    while (store->request_count == KVF_STORE_MAX_IN_FLIGHT) {
+    while (store->request_count >= KVF_STORE_MAX_IN_FLIGHT && !request->no_wait) {
         pthread_cond_wait(&store->changed, &store->lock);
     }
     TAILQ_INSERT_TAIL(&store->requests, request, link);

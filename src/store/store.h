@@ -89,6 +89,7 @@ struct kvf_store_ticket {
     TAILQ_ENTRY(kvf_store_ticket) link;
     kvf_request_kind kind;
     bool for_workers;
+    bool no_wait;
     uint32_t count;
     uint32_t open; /* positions with no result yet, and one for the call that submits */
     kvf_key *keys;
@@ -196,7 +197,7 @@ kvf_status kvf_request_make(kvf_store *store, kvf_request_kind kind, const kvf_k
                             kvf_store_ticket **request);
 kvf_status kvf_keys_check(const kvf_store *store, const kvf_key *keys, uint64_t count);
 
-/* Waits for room, and stamps the keys. */
+/* Waits for room, unless the request is `no_wait`, and stamps the keys. */
 void kvf_request_admit(kvf_store *store, kvf_store_ticket *request);
 void kvf_request_offer(kvf_store *store, kvf_store_ticket *request); /* to the workers */
 /* Ends the submit and releases the lock. A request that is `refused` has no ticket. */
