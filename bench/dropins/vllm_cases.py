@@ -99,7 +99,7 @@ def swap_blocks_batch(r: Request) -> Case:
     operators = import_peer("vllm._custom_ops")
     if operators and hasattr(torch.ops._C_cache_ops, "swap_blocks_batch"):
         peers = {"vLLM": functools.partial(operators.swap_blocks_batch, *lists, r.loads)}
-    triton = import_peer("vllm.v1.kv_offload.cpu.swap_blocks_triton")
+    triton = import_peer("vllm.v1.kv_offload.cpu.platforms.cuda")
     if triton and r.loads and len(sizes) >= TRITON_FROM_ENTRIES:
         chunk = min(r.block_bytes, 8192)
         label = "vLLM's Triton" + ("" if r.block_bytes < TRITON_BELOW_BYTES else ", forced")

@@ -5,6 +5,7 @@ import torch
 from vllm import _custom_ops
 from vllm.plugins import load_general_plugins
 from vllm.utils import host_memory
+from vllm.v1.kv_offload.cpu.platforms import cuda
 from vllm.v1.simple_kv_offload import copy_backend, cuda_mem_ops
 
 import torch_on_fake
@@ -18,17 +19,17 @@ MODULES = {
     cuda_mem_ops: ["build_params", "copy_blocks"],
 }
 THEIRS = {(m, name): getattr(m, name) for m, names in MODULES.items() for name in names}
+TRITON_COPY = cuda.swap_blocks_batch
 load_general_plugins()
 torch_on_fake.enter()
 
 
 def test_every_call_is_replaced_by_one_with_its_signature():
-    from vllm.v1.kv_offload.cpu import gpu_worker
-
     for (module, name), theirs in THEIRS.items():
         assert getattr(module, name) is getattr(ours, name)
         assert_takes_the_same(getattr(ours, name), theirs)
-    assert gpu_worker._select_swap_blocks_fn([], False, True) is ours.swap_blocks_batch
+    assert cuda.swap_blocks_batch.__module__ == ours.__name__
+    assert_takes_the_same(cuda.swap_blocks_batch, TRITON_COPY)
 
 
 @pytest.mark.parametrize("is_store", [True, False])

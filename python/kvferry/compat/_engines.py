@@ -35,7 +35,7 @@ def require_version(distribution: str, first: str, last: str | None = None) -> s
 
 
 def require_vllm() -> None:
-    require_version("vllm", "0.35")
+    require_version("vllm", "0.36")
 
 
 def rebind(module_name: str, names: Mapping[str, object], *packages: str) -> Callable[[], None]:

@@ -140,8 +140,16 @@ def _by_direction(entries: list[_Entry]) -> Iterable[list[_Entry]]:
     return groups.values()
 
 
-def _select_swap_blocks_fn(*_: object, **__: object) -> Callable[..., None]:
-    return swap_blocks_batch
+def _swap_small_blocks(
+    src_addrs: Tensor,
+    dst_addrs: Tensor,
+    sizes: Tensor,
+    is_src_access_order_any: bool = False,
+    *,
+    bytes_per_chunk: int,
+) -> None:
+    """In place of the Triton kernel to which vLLM sends loads of small pages."""
+    swap_blocks_batch(src_addrs, dst_addrs, sizes)
 
 
 def install() -> Callable[[], None]:
@@ -151,10 +159,10 @@ def install() -> Callable[[], None]:
         "vllm._custom_ops": (swap_blocks, swap_blocks_batch),
         "vllm.utils.host_memory": (pin_tensor, unpin_tensor),
         "vllm.v1.simple_kv_offload.cuda_mem_ops": (build_params, copy_blocks),
-        # It would send small loads to a Triton kernel.
-        "vllm.v1.kv_offload.cpu.gpu_worker": (_select_swap_blocks_fn,),
     }
     with contextlib.ExitStack() as undo:
         for module, calls in modules.items():
             undo.callback(rebind(module, {call.__name__: call for call in calls}))
+        triton = {"swap_blocks_batch": _swap_small_blocks}
+        undo.callback(rebind("vllm.v1.kv_offload.cpu.platforms.cuda", triton))
         return undo.pop_all().close
