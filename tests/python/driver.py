@@ -15,11 +15,18 @@ VERSIONS = {
     "cuCtxSynchronize": 2000,
     "cuDevicePrimaryCtxRelease": 11000,
     "cuDevicePrimaryCtxRetain": 7000,
+    "cuEventCreate": 2000,
+    "cuEventDestroy": 4000,
+    "cuEventElapsedTime": 2000,
+    "cuEventQuery": 2000,
+    "cuEventRecord": 2000,
+    "cuEventSynchronize": 2000,
     "cuInit": 2000,
     "cuLaunchHostFunc": 10000,
     "cuMemsetD8Async": 3020,
     "cuStreamCreate": 2000,
     "cuStreamDestroy": 4000,
+    "cuStreamWaitEvent": 3020,
 }
 
 
@@ -60,11 +67,14 @@ class Driver:
             self.call("cuDevicePrimaryCtxRelease", 0)
 
     def call(self, name, *arguments):
+        assert self.status(name, *arguments) == 0, name
+
+    def status(self, name, *arguments):
         address = c_void_p()
         self.library.cuGetProcAddress_v2(
             name.encode(), byref(address), VERSIONS[name], c_uint64(0), None
         )
-        assert ctypes.CFUNCTYPE(ctypes.c_int)(address.value)(*arguments) == 0, name
+        return ctypes.CFUNCTYPE(ctypes.c_int)(address.value)(*arguments)
 
     def stream(self):
         """A new stream that the legacy stream does not wait for."""

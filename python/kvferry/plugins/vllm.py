@@ -1,4 +1,6 @@
-"""The general plug-ins of vLLM, selected by their names in VLLM_PLUGINS."""
+"""The general plug-ins of vLLM. A drop-in must be selected by its name in VLLM_PLUGINS."""
+
+import contextlib
 
 from kvferry.plugins._selection import is_selected
 
@@ -6,6 +8,13 @@ __all__ = ["register", "register_ascend"]
 
 
 def register() -> None:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    # This imports nothing until the connector is named, so it is harmless in any vLLM.
+    with contextlib.suppress(ValueError):  # it is registered already
+        KVConnectorFactory.register_connector(
+            "KvferryConnector", "kvferry.plugins.vllm_connector", "KvferryConnector"
+        )
     if is_selected("kvferry", "VLLM_PLUGINS"):
         from kvferry.compat import vllm
 

@@ -2,24 +2,14 @@
 
 from typing import Any
 
-from kvferry.compat._engines import require_vllm
-from kvferry.compat.vllm import swap_blocks_batch
-
-# Before the import, which fails less clearly in a version that has moved the class.
-require_vllm()
-
-from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec  # noqa: E402
+from kvferry.plugins._vllm.cpu_tier import PoolSpec
 
 __all__ = ["KvferryOffloadingSpec"]
 
 
-class KvferryOffloadingSpec(CPUOffloadingSpec):  # type: ignore[misc]
+class KvferryOffloadingSpec(PoolSpec):
     def create_worker(self, kv_caches: Any) -> Any:
-        worker = super().create_worker(kv_caches)
-        for handler in (
-            worker._store_handler,
-            worker._load_handler,
-            worker._expedited_load_handler,
-        ):
-            handler._swap_blocks_batch = swap_blocks_batch
-        return worker
+        if self.replicated_layout or self.async_init:
+            # Only vLLM's own memory is shared by ranks, or set up in the background.
+            return super(PoolSpec, self).create_worker(kv_caches)
+        return super().create_worker(kv_caches)

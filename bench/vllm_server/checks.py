@@ -1,0 +1,53 @@
+"""Whether a restored prompt is exactly a hit on the GPU, with a control that must differ."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+from prompts import random_tokens
+from server import BenchmarkError, Server, request_body
+
+_NEW_TOKENS, _LOGPROBS = 8, 5
+
+
+class Reference(NamedTuple):
+    length: int
+    body: bytes
+    tokens: list[Any]
+    blocks: set[int]
+
+
+async def _empty_gpu(server: Server) -> None:
+    await asyncio.sleep(0.2)  # the last request's blocks may still be on their way out
+    await server.forget()
+    await server.probe("zero_cache")
+
+
+async def hit_on_gpu(server: Server, length: int) -> Reference:
+    prompt = random_tokens(server.model, length + 1, "check", length)
+    await _empty_gpu(server)
+    await server.ask(request_body(prompt))
+    body = request_body(prompt, _NEW_TOKENS, _LOGPROBS)
+    hit = await server.ask(body)
+    if hit.cached_tokens != length or len(hit.tokens) != _NEW_TOKENS:
+        raise BenchmarkError(f"'{server.name}' had {hit.cached_tokens} of {length} on the GPU")
+    return Reference(length, body, hit.tokens, set(await server.probe("block_hashes")))
+
+
+async def check_restore(server: Server, reference: Reference) -> dict[str, Any]:
+    await _empty_gpu(server)
+    restored = await server.ask(reference.body)
+    blocks = await server.probe("block_hashes")
+    await server.probe("damage_block")
+    damaged = await server.ask(reference.body)
+    facts = {
+        "restored every token": restored.cached_tokens == reference.length,
+        "restored the same blocks": bool(blocks) and reference.blocks.issuperset(blocks),
+        "gave the same tokens and log-probabilities": restored.tokens == reference.tokens,
+        "gave others with one page zeroed": damaged.tokens != reference.tokens,
+    }
+    if failed := [fact for fact, holds in facts.items() if not holds]:
+        raise BenchmarkError(
+            f"with {reference.length} tokens, it is false that '{server.name}' {' or '.join(failed)}"
+        )
+    await _empty_gpu(server)
+    return {"tokens": reference.length, "blocks": len(blocks), "ms": restored.times_ms[0]}

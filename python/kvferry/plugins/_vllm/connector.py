@@ -1,0 +1,112 @@
+"""The connector and its spec. vLLM's OffloadingConnector plans the transfers and fences them."""
+
+import copy
+import dataclasses
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_offload.base import OffloadingSpec
+
+from kvferry._errors import InvalidError
+from kvferry.plugins._vllm import settings
+from kvferry.plugins._vllm.manager import StoreManager
+from kvferry.plugins._vllm.tier import Engine, StoreWorker, Tier
+
+# By engine id, from the start of an engine's worker to the start of its scheduler.
+_opened: dict[str, Tier] = {}
+
+
+class KvferrySpec(OffloadingSpec):  # type: ignore[misc]
+    """KvferryConnector selects it. Alone it would not know the model."""
+
+    extra_config_keys = settings.FOR_VLLM
+    engine: Engine | None = None
+
+    def get_worker(self, kv_caches: Any) -> StoreWorker:
+        if self.engine is None:
+            raise InvalidError('KvferrySpec needs "kv_connector": "KvferryConnector"')
+        tier = _opened[self.config.engine_id] = Tier(self.engine, kv_caches)
+        return StoreWorker(tier)
+
+    def get_manager(self) -> StoreManager:
+        return StoreManager(_opened.pop(self.config.engine_id))
+
+
+def _check_deployment(config: Any, cache_config: Any) -> None:
+    parallel, groups = config.parallel_config, cache_config.kv_cache_groups
+    if parallel.world_size > 1:
+        lacks = f"an engine of {parallel.world_size} ranks (tensor or pipeline parallelism)"
+    elif parallel.distributed_executor_backend != "uni":
+        lacks = f"--distributed-executor-backend {parallel.distributed_executor_backend}"
+    elif len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
+        kinds = ", ".join(sorted({group.manager_cls.__name__ for group in groups}))
+        lacks = f"sliding-window, Mamba or other hybrid models (this one has {kinds or 'no cache'})"
+    else:
+        return
+    raise InvalidError(
+        f"KvferryConnector serves one rank with full attention, and does not support {lacks}. "
+        "Use KvferryPackedSpec with vLLM's OffloadingConnector instead."
+    )
+
+
+def _recompute_failed_loads(config: Any) -> None:
+    """vLLM's default fails the request. Its scheduler reads this after making the connector."""
+    transfer = config.kv_transfer_config
+    if transfer.kv_load_failure_policy != "recompute" and config.model_config.enable_prompt_embeds:
+        # The model runner has read it already, and will drop the embeddings of a prompt.
+        raise InvalidError('--enable-prompt-embeds needs "kv_load_failure_policy": "recompute"')
+    transfer.kv_load_failure_policy = "recompute"
+
+
+def _with_spec(config: Any) -> Any:
+    """A copy of vLLM's configuration, as the base class should see it."""
+    given = settings.parse(config.kv_transfer_config.kv_connector_extra_config).for_vllm
+    # A chat's next turn repeats the answer, but not the reasoning that came before it.
+    reasons = bool(config.structured_outputs_config.reasoning_parser)
+    extra = {"offload_prompt_only": reasons} | given
+    extra |= {"spec_name": KvferrySpec.__name__, "spec_module_path": __name__}
+    config = copy.copy(config)
+    config.kv_transfer_config = dataclasses.replace(
+        config.kv_transfer_config, kv_connector_extra_config=extra
+    )
+    return config
+
+
+class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        _check_deployment(vllm_config, kv_cache_config)
+        _recompute_failed_loads(vllm_config)
+        super().__init__(_with_spec(vllm_config), role, kv_cache_config)
+        if role == KVConnectorRole.WORKER:
+            (group,) = kv_cache_config.kv_cache_groups
+            chosen = settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+            self.connector_worker.spec.engine = Engine(vllm_config, group, chosen.for_store)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """vLLM asks before it loads the model, which is the time to refuse a bad setting."""
+        settings.parse(kv_transfer_config.kv_connector_extra_config)
+        return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: Any, *arguments: Any, **keywords: Any) -> Any:
+        return super().build_prom_metrics(_with_spec(vllm_config), *arguments, **keywords)
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.connector_worker.spec.engine.tensors = kv_caches
+        super().register_kv_caches(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        """The cache's memory is about to go, and a load from disk is not on any stream yet."""
+        worker = self.connector_worker.worker
+        worker.wait(worker.jobs)
+
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self.connector_worker.worker.mark_forward(bool(connector_metadata.load_jobs))
+
+    def on_new_request(self, request: Any) -> None:
+        super().on_new_request(request)
+        self.scheduler.manager.learn_inputs(request)

@@ -1,0 +1,122 @@
+"""What decides the meaning of an engine's KV bytes, besides the hash of a block's prefix."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import blake3
+import psutil
+import vllm
+from vllm.config.utils import normalize_value
+
+from kvferry._errors import InvalidError
+
+_WEIGHT_SUFFIXES = {".bin", ".gguf", ".pt", ".safetensors", ".tensors"}
+# The other loaders take the weights from a place that their own settings name.
+_FORMATS_THAT_READ_THE_MODEL = {
+    *("auto", "fastsafetensors", "hf", "instanttensor", "mistral", "pt", "safetensors"),
+    *("runai_streamer", "runai_streamer_sharded", "sharded_state"),
+}
+# The others, such as longrope, can choose their frequencies by max_model_len.
+_ROPE_FOR_ANY_LENGTH = {"default", "linear", "llama3", "yarn"}
+_MODEL_FIELDS = (
+    *("code_revision", "convert_type", "disable_sliding_window", "dtype", "model_class_overrides"),
+    *("model_impl", "quantization", "quantization_config"),
+)
+
+
+class WeightsChangedError(Exception):
+    """The model's files may no longer be what the engine has loaded."""
+
+
+def digest(facts: object) -> bytes:
+    return hashlib.sha256(json.dumps(normalize_value(facts)).encode()).digest()
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """The weights and the model's own code. None of either if there are no weights."""
+    files = {file for file in folder.iterdir() if file.suffix in _WEIGHT_SUFFIXES}
+    for index in folder.glob("*.index.json"):  # which may name files in other folders
+        named = json.loads(index.read_bytes()).get("weight_map", {}).values()
+        files |= {index, *(folder / name for name in set(named) if (folder / name).exists())}
+    has_weights = any(file.suffix in _WEIGHT_SUFFIXES for file in files)
+    return sorted({*files, *folder.glob("*.py")}) if has_weights else []
+
+
+def _hash_files(source: Path) -> list[tuple[str, str]] | None:
+    """All of their bytes count, since a fine-tune may change only a few."""
+    files = _model_files(source) if source.is_dir() else [source]
+    hashes = [
+        (file.name, blake3.blake3(max_threads=blake3.blake3.AUTO).update_mmap(file).hexdigest())
+        for file in files
+    ]
+    started = psutil.Process().create_time()
+    links = [folder for folder in source.absolute().parents if folder.is_symlink()]
+    for path in [*files, source, *links]:
+        if max(path.stat().st_ctime, path.lstat().st_ctime) > started:
+            raise WeightsChangedError(f"{str(path)!r} changed while vLLM was starting")
+    return hashes or None
+
+
+def _weights(model: Any, load_format: str) -> object:
+    """The same on every machine, or None if there is no telling."""
+    if load_format == "dummy":
+        return ("dummy", model.seed)
+    if load_format not in _FORMATS_THAT_READ_THE_MODEL:
+        return None
+    source = Path(model.model_weights or model.model)
+    commit = None if model.model_weights else getattr(model.revision, "resolved", None)
+    found = _hash_files(source) if source.exists() else commit and (model.model, commit)
+    # A folder can hold two sets of files, and this format reads the other.
+    return found and (found, load_format in ("mistral", "pt") and load_format)
+
+
+def _describe_model(model: Any, load_format: str, is_named: bool) -> dict[str, object]:
+    weights = _weights(model, load_format)
+    if weights is None and not is_named:
+        raise InvalidError(
+            f"KvferryConnector cannot fingerprint the weights of {model.model!r} (load format "
+            f"{load_format!r}), and path and remote need that. Set 'namespace' to a name for "
+            "these weights, and change it whenever they change."
+        )
+    config = json.loads(model.hf_config.to_json_string())
+    for name in ("_name_or_path", "transformers_version"):
+        config.pop(name, None)
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {"rope_type": "default"}
+    length = None if rope.get("rope_type") in _ROPE_FOR_ANY_LENGTH else model.max_model_len
+    fields = {name: getattr(model, name) for name in _MODEL_FIELDS}
+    return fields | {"weights": weights or model.model, "config": config, "length": length}
+
+
+def fingerprint(config: Any, group: Any, tensors: dict[str, Any], namespace: Any) -> bytes:
+    """Equal only for engines that compute the same KV for a prefix, and lay it out alike."""
+    models = [(config.model_config, config.load_config)]
+    drafting = config.speculative_config
+    if drafting and drafting.draft_model_config not in (None, config.model_config):
+        models.append((drafting.draft_model_config, drafting.draft_load_config or models[0][1]))
+    layers = config.compilation_config.static_forward_context
+    return digest(
+        {
+            "namespace": namespace,
+            "vllm": (vllm.__version__, config.parallel_config.worker_cls),
+            "models": [
+                _describe_model(model, load.load_format, bool(namespace)) for model, load in models
+            ],
+            "drafting": drafting and drafting.method,
+            "kv_type": config.cache_config.cache_dtype,
+            "layout": str(config.cache_config.kv_cache_layout),
+            "fast_prefill": config.cache_config.kv_sharing_fast_prefill,
+            "non_causal": config.attention_config.use_non_causal,
+            "layers": [
+                (
+                    name,
+                    repr(spec),
+                    tensors[name].shape[1:],
+                    tensors[name].dtype,
+                    layers[name].get_attn_backend().get_name(),
+                )
+                for name, spec in group.kv_cache_specs.items()
+            ],
+        }
+    )

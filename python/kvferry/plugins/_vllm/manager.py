@@ -1,0 +1,195 @@
+"""Answers vLLM's scheduler from the store's index. Nothing here waits for a disk or a server."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from vllm import envs
+from vllm.v1.kv_offload.base import (
+    LookupResult,
+    OffloadingManager,
+    PrepareStoreOutput,
+    RequestOffloadingContext,
+    StepResult,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvferry.plugins._vllm.identity import digest
+from kvferry.plugins._vllm.tier import StoreKeys, Tier
+
+# A request waits this long for the servers to say what they have, and then goes on without them.
+_REMOTE_LOOKUP_SECONDS = 0.2
+_REMOTE_LOOKUP_THREADS = 4
+_SOURCES = {
+    "host": CacheHitSource.HOST,
+    "disk": CacheHitSource.DISK,
+    "remote": CacheHitSource.EXTERNAL_UNSPECIFIED,
+}
+
+
+def _salted(keys: Collection[bytes], salt: bytes) -> list[bytes]:
+    """vLLM's keys start with a hash, so XOR keeps them apart as well as hashing again would."""
+    hashes = np.array(list(keys), "S32").view(np.uint8).reshape(-1, 32)
+    return list((hashes ^ np.frombuffer(salt, np.uint8)).view("V32").ravel().tolist())
+
+
+class _RemoteLookup(NamedTuple):
+    first: int
+    hits: "Future[int]"
+    deadline: float
+
+
+@dataclass(slots=True)
+class _Request:
+    private: object = None  # what tells its blocks apart, if its hashes do not
+    is_saved: bool = True
+    remote: _RemoteLookup | None = None
+    transfers: int = 0
+    finished: bool = False
+    # Its whole chain, as vLLM and as the store know it.
+    keys: Sequence[bytes] = ()
+    salted: list[bytes] = field(default_factory=list)
+
+
+class StoreManager(OffloadingManager):  # type: ignore[misc]
+    def __init__(self, tier: Tier) -> None:
+        self._tier, self._store = tier, tier.store
+        self._requests: dict[str, _Request] = {}
+        self._found: dict[str, dict[bytes, str | None]] = {}  # in this step, by request
+        self._reloads: Counter[int] = Counter()  # by adapter
+        self._threads = ThreadPoolExecutor(_REMOTE_LOOKUP_THREADS, "kvferry-lookup")
+
+    def on_new_request(self, req_context: Any) -> Any:
+        self._requests[req_context.req_id] = _Request()
+        return RequestOffloadingContext()
+
+    def learn_inputs(self, request: Any) -> None:
+        """vLLM hashes an adapter by its name, and may hash an image by a caller's id. In another
+        process these could mean something else."""
+        ours, adapter = self._requests[request.request_id], request.lora_request
+        if adapter:
+            self._reloads[adapter.adapter_id] += adapter.load_inplace
+            ours.private = (adapter.adapter_id, self._reloads[adapter.adapter_id])
+            # A server that replaces an adapter in place does not tell its scheduler.
+            ours.is_saved = not envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+        elif request.mm_features or request.resumable:
+            ours.private = "multimodal"
+
+    def _salt(self, request: _Request) -> bytes:
+        if request.private is None:
+            return self._tier.shared_salt
+        return digest((self._tier.private_salt, request.private))
+
+    def _read_chain(self, request: _Request, req_context: Any) -> None:
+        request.keys = req_context.get_prefix_keys(None)
+        request.salted = _salted(request.keys, self._salt(request))
+
+    def lookup(self, key: bytes, req_context: Any) -> Any:
+        found = self._found.get(req_context.req_id)
+        if found is None:
+            found = self._found[req_context.req_id] = self._find(key, req_context)
+        tier = found.get(key)
+        if tier is None:
+            return LookupResult.MISS
+        return LookupResult.RETRY if tier == "unknown" else LookupResult.HIT
+
+    def _find(self, first_key: bytes, req_context: Any) -> dict[bytes, str | None]:
+        """vLLM asks key by key, from the first that the GPU lacks. One call answers for all."""
+        request = self._requests[req_context.req_id]
+        self._read_chain(request, req_context)
+        tiers: list[str | None] = list(self._store.locate(request.salted))
+        start = request.keys.index(first_key)
+        if self._tier.has_remote and None in tiers[start:]:
+            self._add_remote_hits(request, tiers, tiers.index(None, start))
+        return dict(zip(request.keys, tiers, strict=True))
+
+    def _add_remote_hits(self, request: _Request, tiers: list[str | None], first: int) -> None:
+        if request.remote is None:
+            hits = self._threads.submit(self._store.lookup, request.salted[first:])
+            request.remote = _RemoteLookup(first, hits, time.monotonic() + _REMOTE_LOOKUP_SECONDS)
+        first_asked, hits, deadline = request.remote
+        if not hits.done():
+            if time.monotonic() < deadline:
+                tiers[first] = "unknown"
+            else:
+                hits.cancel()
+        elif not hits.cancelled() and hits.exception() is None:
+            for index in range(first_asked, min(first_asked + hits.result(), len(tiers))):
+                tiers[index] = tiers[index] or "remote"
+
+    def commit_hits(self, keys: Collection[bytes], req_context: Any) -> Mapping[bytes, Any] | None:
+        if not keys:
+            return None
+        # Nothing is reserved. As the most recent blocks, they outlast the stores of this step.
+        self._store.touch(self._requests[req_context.req_id].salted)
+        found = self._found[req_context.req_id]
+        return {key: _SOURCES[found[key] or "remote"] for key in keys}
+
+    def _transfer(self, request: _Request, salted: list[bytes]) -> StoreKeys:
+        request.transfers += bool(salted)
+        return StoreKeys(salted, self._tier.generation)
+
+    def prepare_load(self, keys: Collection[bytes], req_context: Any) -> StoreKeys:
+        request = self._requests[req_context.req_id]
+        return self._transfer(request, _salted(keys, self._salt(request)))
+
+    def prepare_store(
+        self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
+    ) -> Any:
+        request, tier = self._requests[req_context.req_id], self._tier
+        room = tier.host_blocks * tier.block_tokens
+        if not request.is_saved:
+            keys = []
+        elif req_context.num_tokens > room and not (tier.has_disk or tier.has_remote):
+            # The end of such a prompt would only evict its start.
+            keys = [key for key in keys if req_context.get_offload_key_position(key) <= room]
+        salted = _salted(keys, self._salt(request))
+        tiers = self._store.locate(salted)
+        if any(tiers):
+            self._store.touch(salted)
+        new = [index for index, found in enumerate(tiers) if found is None]
+        offered = list(keys)
+        spec = self._transfer(request, [salted[index] for index in new])
+        return PrepareStoreOutput([offered[index] for index in new], spec, [])
+
+    def on_request_finished(self, req_context: Any) -> None:
+        self._requests[req_context.req_id].finished = True
+        self._retire(req_context)
+
+    def _retire(self, req_context: Any) -> None:
+        """Blocks came in from the first to the last. Touching them in one call turns their ages
+        round, so that a prefix loses its end first."""
+        request = self._requests[req_context.req_id]
+        if request.finished and not request.transfers:
+            del self._requests[req_context.req_id]
+            self._read_chain(request, req_context)
+            self._store.touch(request.salted)
+
+    def on_schedule_end(self, context: Any) -> bool:
+        self._found.clear()
+        for req_id in context.preempted_req_ids:
+            if req_id in self._requests:
+                self._requests[req_id].remote = None
+        return False
+
+    def on_step_end(self, context: Any) -> Any:
+        for transfer in context.transfers:
+            self._requests[transfer.req_context.req_id].transfers -= 1
+            self._retire(transfer.req_context)
+        return StepResult()
+
+    def reset_cache(self) -> None:
+        """vLLM will not report the transfers that are in flight."""
+        self._tier.start_generation()
+        self._requests = {
+            req_id: _Request(request.private, request.is_saved)
+            for req_id, request in self._requests.items()
+            if not request.finished
+        }
+
+    def shutdown(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

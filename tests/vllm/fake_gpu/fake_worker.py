@@ -1,0 +1,198 @@
+"""A vLLM worker with a fake forward pass. vLLM's own code drives the connector around it.
+
+The KV of a token is a hash of the weights and of every token up to it. Each pass checks all earlier
+tokens of its requests, and samples from what it read, so a wrong byte also changes the output.
+"""
+
+import pickle
+import types
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_transfer_state import (
+    ensure_kv_transfer_initialized,
+    ensure_kv_transfer_shutdown,
+)
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
+from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+import fake_streams
+
+ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass
+class Request:
+    tokens: list
+    blocks: tuple
+    seed: int
+    logprobs: int | None
+
+
+def kv_of(request, count):
+    tokens = np.array(request.tokens[:count], np.uint64) + np.uint64(request.seed)
+    mixed = (tokens * ODD + np.arange(count, dtype=np.uint64)) * ODD
+    return np.cumsum(mixed ^ mixed >> np.uint64(29), dtype=np.uint64)
+
+
+class FakeWorker(WorkerBase):
+    def init_device(self):
+        fake_streams.install()
+        # One process needs no group to agree with itself.
+        from vllm.distributed.kv_transfer import kv_transfer_state
+
+        kv_transfer_state._sync_engine_id_across_tp = lambda config: None
+        self.requests, self.wrong_tokens, self.computed_tokens = {}, 0, 0
+
+    def load_model(self, **_):
+        files = sorted(Path(self.model_config.model).glob("*.safetensors"))
+        self.weights = zlib.crc32(b"".join(file.read_bytes() for file in files))
+
+    def get_kv_cache_layer_configs(self):
+        model, layers = self.model_config, {}
+        dtype = model.dtype if self.cache_config.cache_dtype == "auto" else torch.uint8
+        spec = interface.AttentionSpec(
+            self.cache_config.block_size,
+            num_kv_heads=model.get_total_num_kv_heads(),
+            head_size=model.get_head_size(),
+            dtype=dtype,
+        )
+        backend = types.SimpleNamespace(get_name=lambda: "FAKE")
+        for index in range(model.hf_config.num_hidden_layers):
+            window = getattr(model.hf_config, "fake_window", None) if index % 2 else None
+            manager = SlidingWindowManager if window else FullAttentionManager
+            params = manager.Params(window) if window else manager.Params()
+            name = f"model.layers.{index}.attn"
+            layers[name] = interface.KVCacheLayerConfig(
+                interface.ManagerConfig(manager, params), spec
+            )
+            layer = types.SimpleNamespace(get_attn_backend=lambda: backend)
+            self.compilation_config.static_forward_context[name] = layer
+        return layers
+
+    def get_supported_kv_cache_layouts(self):
+        return ["LBHNC", "BLHNC"]
+
+    def determine_available_memory(self):
+        return self.cache_config.kv_cache_memory_bytes
+
+    def initialize_from_config(self, config):
+        ensure_kv_transfer_initialized(self.vllm_config, config)
+        layout = self.cache_config.get_resolved_kv_cache_layout()
+        caches = allocate_kv_cache(config, torch.device("cpu"), layout)
+        self.model_runner = types.SimpleNamespace(kv_caches=list(caches.values()))
+        self.groups = [
+            (group, [caches[name].view(torch.int64).numpy() for name in group.layer_names])
+            for group in config.kv_cache_groups
+        ]
+        self.connector = KVConnector()
+        if has_kv_transfer_group():
+            self.connector = ActiveKVConnector(self.vllm_config, config, caches, None)
+
+    def compile_or_warm_up_model(self):
+        return CompilationTimes(0, 0)
+
+    def get_supported_tasks(self):
+        return ("generate",)
+
+    def _update_requests(self, step):
+        for req_id in step.finished_req_ids:
+            self.requests.pop(req_id, None)
+        starts = {}
+        for new in step.scheduled_new_reqs:
+            adapter = new.lora_request and Path(new.lora_request.lora_path).read_bytes()
+            self.requests[new.req_id] = Request(
+                list(new.prefill_token_ids),
+                tuple(map(list, new.block_ids)),
+                zlib.crc32(adapter or b""),
+                new.sampling_params.logprobs,
+            )
+            starts[new.req_id] = new.num_computed_tokens
+        old = step.scheduled_cached_reqs
+        for req_id, added, start in zip(
+            old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True
+        ):
+            for blocks, more in zip(self.requests[req_id].blocks, added or (), strict=False):
+                blocks += more
+            starts[req_id] = start
+        return starts
+
+    def _forward(self, request, start, end):
+        kv = (kv_of(request, end) + np.uint64(self.weights)).view(np.int64)
+        state = int(kv[-1])
+        self.computed_tokens += end - start
+        for blocks, (group, layers) in zip(request.blocks, self.groups, strict=True):
+            window = getattr(group.manager_config.params, "sliding_window", end)
+            first = max(0, start + 1 - window)
+            pages, slots = np.divmod(np.arange(first, end), group.block_size)
+            pages, new = np.array(blocks)[pages], start - first
+            for index, layer in enumerate(layers):
+                values = kv[first:, None, None] + index * 1000 + np.arange(layer.shape[-1])
+                layer[pages[new:], :, slots[new:]] = values[new:]
+                errors = layer[pages, :, slots] != values
+                self.wrong_tokens += int(errors.any((1, 2)).sum())
+                state += int(errors.sum())
+        return state
+
+    def execute_model(self, step):
+        step.kv_connector_metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
+        self.connector.handle_preemptions(step)
+        starts = self._update_requests(step)
+        if not step.total_num_scheduled_tokens:
+            return self.connector.no_forward(step)
+        self.connector.pre_forward(step)
+        fake_streams.compute_stream().synchronize()
+        self.step, self.states = step, {}
+        for req_id, count in step.num_scheduled_tokens.items():
+            request, end = self.requests[req_id], starts[req_id] + count
+            state = self._forward(request, starts[req_id], end)
+            self.states[req_id] = state if end == len(request.tokens) else None
+        self.connector.finish_forward()
+        return None
+
+    def sample_tokens(self, grammar_output):
+        states = [state or 0 for state in self.states.values()]
+        tokens = np.array([[10 + state % (self.vocab_size - 10)] * 6 for state in states])
+        sampled = []
+        for (req_id, state), token in zip(self.states.items(), tokens[:, 0].tolist(), strict=True):
+            sampled.append([] if state is None else [token])
+            self.requests[req_id].tokens += sampled[-1]
+        logprobs = np.array([[-(state % 997) / 100] * 6 for state in states])
+        output = ModelRunnerOutput(list(self.states), sampled)
+        if any(self.requests[req_id].logprobs for req_id in self.states):
+            output.logprobs = LogprobsLists(tokens, logprobs, np.ones(len(states), int))
+        take_results = self.connector.transfer_results_taker()
+        output.kv_connector_output = self.connector.post_forward(self.step.finished_req_ids)
+        if take_results:
+            take_results(output)
+        return output
+
+    def synchronize_device(self):
+        torch.cuda.synchronize()
+
+    def sleep(self, level=1):
+        """A real cache wakes up with other bytes in it."""
+        if has_kv_transfer_group():
+            get_kv_transfer_group().unregister_kv_caches()
+        for cache in self.model_runner.kv_caches:
+            cache.view(torch.uint8).fill_(0x5A)
+
+    def wake_up(self, tags=None):
+        pass
+
+    def reset_encoder_cache(self):
+        pass
+
+    def shutdown(self):
+        ensure_kv_transfer_shutdown()
+
+    def get_kv_connector_handshake_metadata(self):
+        return None
