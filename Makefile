@@ -27,7 +27,8 @@ ctest = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error
 
 .NOTPARALLEL:
 .PHONY: all run install wheel clean fuzz lint lint-c lint-python with-tests test test-c test-release \
-	test-asan test-tsan test-no-kernels test-install test-python site test-engines test-packages records
+	test-asan test-tsan test-no-kernels test-install test-python site test-vllm test-engines \
+	test-packages records
 
 all:
 	scripts/setup build
@@ -45,7 +46,7 @@ wheel:
 	$(PYTHON) -m build --wheel --no-isolation -Cbuild-dir=build/wheel --outdir build/wheel
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-test: test-c test-install test-python
+test: test-c test-install test-python test-vllm
 
 test-c: test-release test-asan test-tsan test-no-kernels
 
@@ -88,6 +89,10 @@ site: with-tests wheel
 test-python: site
 	scripts/setup test-python
 	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest $(ARGS)
+
+test-vllm: site
+	scripts/setup test-python
+	PYTHONPATH=$(CURDIR)/build/site $(PYTHON) -m pytest tests/vllm $(ARGS)
 
 test-engines: site
 	scripts/setup test-engines

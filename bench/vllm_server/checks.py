@@ -46,8 +46,7 @@ async def check_restore(server: Server, reference: Reference) -> dict[str, Any]:
         "gave others with one page zeroed": damaged.tokens != reference.tokens,
     }
     if failed := [fact for fact, holds in facts.items() if not holds]:
-        raise BenchmarkError(
-            f"with {reference.length} tokens, it is false that '{server.name}' {' or '.join(failed)}"
-        )
+        case = f"'{server.name}', with {reference.length} tokens,"
+        raise BenchmarkError(f"{case} failed these checks: {'; '.join(failed)}")
     await _empty_gpu(server)
     return {"tokens": reference.length, "blocks": len(blocks), "ms": restored.times_ms[0]}

@@ -49,7 +49,9 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help=f"a name or folder; for random weights, {' or '.join(SHAPES)}")
+    parser.add_argument(
+        "model", help=f"a name or folder; for random weights, {' or '.join(SHAPES)}"
+    )
     parser.add_argument("--trace", type=Path, required=True, help="in Mooncake's format")
     parser.add_argument("--out", type=Path, default=Path("build/vllm-server"))
     parser.add_argument("--tiers", nargs="+", choices=list(TIERS), default=list(TIERS))
@@ -57,8 +59,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     for flag, default, meaning in [
         ("--gpu-tokens", 48 << 10, "the size of each server's cache on the GPU"),
         ("--host-tokens", 160 << 10, "its host memory, in tokens that are not packed"),
-        ("--rounds", 25, "of each first token"),
-        ("--requests", 300, "from the start of the trace"),
+        ("--rounds", 16, "of each first token"),
+        ("--requests", 144, "from the start of the trace"),
         ("--block-tokens", 64, "for each block of the trace"),
         ("--unique-requests", 48, "in the traffic with no reuse"),
         ("--new-tokens", 32, "in each answer of a replay"),
@@ -96,7 +98,7 @@ async def measure(
     servers: Sequence[Server], trace: list[list[int]], arguments: argparse.Namespace
 ) -> dict[str, Any]:
     model, longest = servers[0].model, max(arguments.lengths)
-    results: dict[str, Any] = {"checks": {}, "first_token": {}, "trace": {}, "no_reuse": {}}
+    results: dict[str, Any] = {"checks": {}, "first_token": {}}
     for server in servers:
         await server.ask(request_body(random_tokens(model, longest // 4, "warm up"), 4))
         if server.name != "none":
@@ -119,10 +121,8 @@ async def measure(
         "trace": trace_prompts(model, trace, arguments.block_tokens, longest),
     }
     for name, prompts in traffic.items():
-        for server in servers:
-            _say(f"replaying '{name}' on '{server.name}'")
-            found = await replay(server, prompts, arguments.new_tokens, arguments.clients)
-            results[name][server.name] = found
+        _say(f"replaying {len(prompts)} requests ({name.replace('_', ' ')})")
+        results[name] = await replay(servers, prompts, arguments.new_tokens, arguments.clients)
     return results
 
 

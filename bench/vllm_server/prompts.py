@@ -38,7 +38,5 @@ def trace_prompts(
 ) -> list[list[int]]:
     """Equal ids become equal tokens. One more token follows, so that every block can be a hit."""
     tokens_of = functools.cache(lambda block: random_tokens(model, block_tokens, "trace", block))
-    return [
-        [token for block in blocks for token in tokens_of(block)][:longest] + [_SPECIAL_TOKENS]
-        for blocks in trace
-    ]
+    prompts = (itertools.chain.from_iterable(map(tokens_of, blocks)) for blocks in trace)
+    return [[*itertools.islice(tokens, longest), _SPECIAL_TOKENS] for tokens in prompts]

@@ -1,6 +1,6 @@
 """The table and the plot of one or more runs of compare.py.
 
-    python bench/vllm_server/summary.py OUT RESULTS.json...
+python bench/vllm_server/summary.py OUT RESULTS.json...
 """
 
 import argparse

@@ -1,10 +1,12 @@
-"""What the benchmark times. Only one server has work at any moment."""
+"""What the benchmark times. The servers take turns, so that only one has work at any moment."""
 
 import asyncio
+import itertools
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from prompts import random_tokens
 from server import Answer, BenchmarkError, Server, request_body
@@ -14,6 +16,14 @@ Samples = dict[str, dict[str, list[float]]]
 
 _COMPUTED_SHARE = 5  # one in so many rounds computes a new prompt, since that is slow
 _SETTLE_SECONDS = 0.02
+_REQUESTS_IN_A_TURN = 3  # for each client
+_STORED = "kv_offload_store_bytes_total"
+
+
+def _in_turn(servers: Sequence[Server], turn: int) -> list[Server]:
+    """A GPU slows as it warms up, so each server goes first as often as the others."""
+    first = turn % len(servers)
+    return [*servers[first:], *servers[:first]]
 
 
 async def _first_token(server: Server, body: bytes, cached: int) -> float:
@@ -25,15 +35,13 @@ async def _first_token(server: Server, body: bytes, cached: int) -> float:
 
 
 async def first_tokens(servers: Sequence[Server], length: int, rounds: int) -> Samples:
-    """The servers take turns, so that a drift of the machine falls on all alike."""
     samples: Samples = defaultdict(lambda: defaultdict(list))
     body = b""
     for turn in range(rounds):
         is_new = turn % _COMPUTED_SHARE == 0
         if is_new:
             body = request_body(random_tokens(servers[0].model, length + 1, "first", length, turn))
-        first = turn % len(servers)
-        for server in [*servers[first:], *servers[:first]]:
+        for server in _in_turn(servers, turn):
             if is_new:
                 samples["computed"][server.name].append(await _first_token(server, body, 0))
             # Straight after another server's turn, the GPU and the processors are cold.
@@ -51,26 +59,42 @@ def _median_and_p99(name: str, values: list[float]) -> dict[str, float]:
     return {f"{name}_median_ms": percentiles[49], f"{name}_p99_ms": percentiles[98]}
 
 
+async def _serve(server: Server, bodies: list[bytes], clients: int) -> list[Answer]:
+    """Each client sends the next request as soon as its last one is answered."""
+    waiting = iter(bodies)
+
+    async def client() -> list[Answer]:
+        return [await server.ask(body) for body in waiting]
+
+    return list(itertools.chain(*await asyncio.gather(*[client() for _ in range(clients)])))
+
+
 async def replay(
-    server: Server, prompts: list[list[int]], new_tokens: int, clients: int
-) -> dict[str, float]:
-    """From empty caches, each client sends the next prompt as soon as its last is answered."""
-    bodies = iter([request_body(prompt, new_tokens) for prompt in prompts])
-    answers: list[Answer] = []
-
-    async def client() -> None:
-        for body in bodies:
-            answers.append(await server.ask(body))
-
-    await server.forget(offloaded_too=True)
-    stored = await server.metric("kv_offload_store_bytes_total")
-    start = time.perf_counter()
-    await asyncio.gather(*[client() for _ in range(clients)])
-    seconds = time.perf_counter() - start
+    servers: Sequence[Server], prompts: list[list[int]], new_tokens: int, clients: int
+) -> dict[str, dict[str, Any]]:
+    """Each server starts with empty caches, and keeps them from one of its turns to the next."""
+    bodies = [request_body(prompt, new_tokens) for prompt in prompts]
+    answers: dict[str, list[Answer]] = defaultdict(list)
+    seconds: dict[str, float] = defaultdict(float)
+    stored = {}
+    for server in servers:
+        await server.forget(offloaded_too=True)
+        stored[server.name] = await server.metric(_STORED)
+    size = _REQUESTS_IN_A_TURN * clients
+    for turn, first in enumerate(range(0, len(bodies), size)):
+        for server in _in_turn(servers, turn):
+            start = time.perf_counter()
+            answers[server.name] += await _serve(server, bodies[first : first + size], clients)
+            seconds[server.name] += time.perf_counter() - start
     return {
-        "hit_percent": 100 * sum(a.cached_tokens for a in answers) / sum(map(len, prompts)),
-        "requests_per_s": len(answers) / seconds,
-        "stored_bytes": await server.metric("kv_offload_store_bytes_total") - stored,
-        **_median_and_p99("first_token", [a.times_ms[0] for a in answers]),
-        **_median_and_p99("between_tokens", [gap for a in answers for gap in a.gaps_ms]),
+        server.name: {
+            "hit_percent": 100 * sum(a.cached_tokens for a in own) / sum(map(len, prompts)),
+            "requests_per_s": len(own) / seconds[server.name],
+            "stored_bytes": await server.metric(_STORED) - stored[server.name],
+            **_median_and_p99("first_token", [a.times_ms[0] for a in own]),
+            **_median_and_p99("between_tokens", [gap for a in own for gap in a.gaps_ms]),
+            "token_times_ms": [[round(ms, 2) for ms in a.times_ms] for a in own],
+        }
+        for server in servers
+        for own in [answers[server.name]]
     }

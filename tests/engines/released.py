@@ -8,6 +8,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "engines"
 LARGEST_FILE = 32 << 20
+VLLM = "vllm==0.36.0"
 
 
 def unpack(requirement):

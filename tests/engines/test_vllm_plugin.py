@@ -1,23 +1,14 @@
 import pytest
 
 from checks import check_inside, run_inside
-
-VLLM = "vllm==0.35.0"
-
-
-def test_the_offloading_spec_copies_for_its_worker():
-    check_inside([VLLM], "inside_vllm_spec.py")
-
-
-def test_the_packed_spec_stores_and_loads():
-    check_inside([VLLM], "inside_vllm_packed.py")
+from released import VLLM
 
 
 def test_the_general_plugin_copies_for_the_simple_offload():
     check_inside([VLLM], "inside_vllm_plugin.py", VLLM_PLUGINS="kvferry")
 
 
-def test_the_general_plugin_is_off_unless_listed():
+def test_the_drop_ins_are_off_unless_listed():
     script = """
 import os
 os.environ.pop("VLLM_PLUGINS", None)

@@ -80,7 +80,9 @@ class Runtime(DeviceRuntime):
     capabilities = RuntimeCapabilities(cpu_offload=True)
 
     def create_copy_engine(self, *, device_to_cpu, **_):
-        return TorchCopyEngine(TorchEngineConfig(torch.cuda, _copy_batch), device_to_cpu=device_to_cpu)
+        return TorchCopyEngine(
+            TorchEngineConfig(torch.cuda, _copy_batch), device_to_cpu=device_to_cpu
+        )
 
 
 @functools.cache

@@ -63,10 +63,7 @@ def _recompute_failed_loads(config: Any) -> None:
 def _with_spec(config: Any) -> Any:
     """A copy of vLLM's configuration, as the base class should see it."""
     given = settings.parse(config.kv_transfer_config.kv_connector_extra_config).for_vllm
-    # A chat's next turn repeats the answer, but not the reasoning that came before it.
-    reasons = bool(config.structured_outputs_config.reasoning_parser)
-    extra = {"offload_prompt_only": reasons} | given
-    extra |= {"spec_name": KvferrySpec.__name__, "spec_module_path": __name__}
+    extra = given | {"spec_name": KvferrySpec.__name__, "spec_module_path": __name__}
     config = copy.copy(config)
     config.kv_transfer_config = dataclasses.replace(
         config.kv_transfer_config, kv_connector_extra_config=extra

@@ -8,7 +8,6 @@ from typing import Any
 import blake3
 import psutil
 import vllm
-from vllm.config.utils import normalize_value
 
 from kvferry._errors import InvalidError
 
@@ -31,7 +30,7 @@ class WeightsChangedError(Exception):
 
 
 def digest(facts: object) -> bytes:
-    return hashlib.sha256(json.dumps(normalize_value(facts)).encode()).digest()
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -80,7 +79,7 @@ def _describe_model(model: Any, load_format: str, is_named: bool) -> dict[str, o
             f"{load_format!r}), and path and remote need that. Set 'namespace' to a name for "
             "these weights, and change it whenever they change."
         )
-    config = json.loads(model.hf_config.to_json_string())
+    config = model.hf_config.to_dict()
     for name in ("_name_or_path", "transformers_version"):
         config.pop(name, None)
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {"rope_type": "default"}
@@ -111,7 +110,7 @@ def fingerprint(config: Any, group: Any, tensors: dict[str, Any], namespace: Any
             "layers": [
                 (
                     name,
-                    repr(spec),
+                    spec,
                     tensors[name].shape[1:],
                     tensors[name].dtype,
                     layers[name].get_attn_backend().get_name(),

@@ -1,5 +1,6 @@
 """Answers vLLM's scheduler from the store's index. Nothing here waits for a disk or a server."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -50,7 +51,8 @@ class _Request:
     remote: _RemoteLookup | None = None
     transfers: int = 0
     finished: bool = False
-    # Its whole chain, as vLLM and as the store know it.
+    # The keys of so many tokens, as vLLM and as the store know them.
+    tokens: int = 0
     keys: Sequence[bytes] = ()
     salted: list[bytes] = field(default_factory=list)
 
@@ -85,8 +87,9 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         return digest((self._tier.private_salt, request.private))
 
     def _read_chain(self, request: _Request, req_context: Any) -> None:
-        request.keys = req_context.get_prefix_keys(None)
-        request.salted = _salted(request.keys, self._salt(request))
+        if request.tokens != req_context.num_tokens:
+            request.tokens, request.keys = req_context.num_tokens, req_context.get_prefix_keys(None)
+            request.salted = _salted(request.keys, self._salt(request))
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         found = self._found.get(req_context.req_id)
@@ -102,9 +105,10 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         request = self._requests[req_context.req_id]
         self._read_chain(request, req_context)
         tiers: list[str | None] = list(self._store.locate(request.salted))
-        start = request.keys.index(first_key)
-        if self._tier.has_remote and None in tiers[start:]:
-            self._add_remote_hits(request, tiers, tiers.index(None, start))
+        if self._tier.has_remote:
+            with contextlib.suppress(ValueError):  # the local tiers have all that the GPU lacks
+                first = tiers.index(None, request.keys.index(first_key))
+                self._add_remote_hits(request, tiers, first)
         return dict(zip(request.keys, tiers, strict=True))
 
     def _add_remote_hits(self, request: _Request, tiers: list[str | None], first: int) -> None:
@@ -129,13 +133,10 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         found = self._found[req_context.req_id]
         return {key: _SOURCES[found[key] or "remote"] for key in keys}
 
-    def _transfer(self, request: _Request, salted: list[bytes]) -> StoreKeys:
-        request.transfers += bool(salted)
-        return StoreKeys(salted, self._tier.generation)
-
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> StoreKeys:
         request = self._requests[req_context.req_id]
-        return self._transfer(request, _salted(keys, self._salt(request)))
+        request.transfers += 1
+        return StoreKeys(_salted(keys, self._salt(request)), self._tier.generation)
 
     def prepare_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
@@ -153,7 +154,8 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
             self._store.touch(salted)
         new = [index for index, found in enumerate(tiers) if found is None]
         offered = list(keys)
-        spec = self._transfer(request, [salted[index] for index in new])
+        request.transfers += bool(new)
+        spec = StoreKeys([salted[index] for index in new], tier.generation)
         return PrepareStoreOutput([offered[index] for index in new], spec, [])
 
     def on_request_finished(self, req_context: Any) -> None:

@@ -50,7 +50,11 @@ def parse(given: Mapping[str, Any]) -> Settings:
     return Settings(for_store, for_vllm)
 
 
+def _count_gpus() -> int:
+    """Also those that CUDA_VISIBLE_DEVICES hides."""
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
 def default_host_bytes() -> int:
     """Half of the free memory, split among the GPUs, since each may start an engine right now."""
-    gpus = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    return int(get_available_memory()) // (2 * max(gpus, 2))
+    return int(get_available_memory()) // (2 * max(_count_gpus(), 2))

@@ -92,20 +92,20 @@ class Tier:
         root.mkdir(0o700, parents=True, exist_ok=True)
         sizes = [plane.item_bytes for plane in self.cache.planes]
         shape = identity.digest((sizes, settings["packed"])).hex()[:12]
-        for number in itertools.count():
-            self.directory = root / f"vllm-{shape}-{number}"
+        numbers = itertools.count()
+        while True:
+            settings["path"] = self.directory = root / f"vllm-{shape}-{next(numbers)}"
             try:
-                return Store(self.context, self.cache, **settings | {"path": self.directory})
+                return Store(self.context, self.cache, **settings)
             except UnavailableError:
                 if not self.directory.exists():
                     raise
-        raise AssertionError
 
     def _describe(self, settings: dict[str, Any]) -> str:
         tokens = {name: count * self.block_tokens for name, count in self.store.counters().items()}
         form = f"packed as {settings['packed']}" if settings["packed"] else "not packed"
         size = settings["host_bytes"] / 2**30
-        parts = [f"{tokens['host_capacity']:,} tokens in {size:.1f} GiB of host memory, {form}"]
+        parts = [f"{tokens['host_capacity']:,} tokens in {size:.4g} GiB of host memory, {form}"]
         if self.has_disk:
             parts.append(
                 f"{tokens['disk_capacity']:,} tokens in {str(self.directory)!r}, "

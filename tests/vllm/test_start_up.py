@@ -1,0 +1,123 @@
+"""Settings, refusals, and what the connector says when it starts."""
+
+import pytest
+from vllm import EngineArgs
+
+import kvferry
+from engine import BLOCK_BYTES, host, prompt, write_model
+from kvferry.plugins._vllm import settings
+
+
+@pytest.fixture
+def log(caplog):
+    return lambda: [text for name, _, text in caplog.record_tuples if name == "vllm.kvferry"]
+
+
+def test_with_no_settings_it_takes_a_share_of_the_free_memory(start, monkeypatch, log):
+    monkeypatch.setattr(settings, "get_available_memory", lambda: 1 << 30)
+    monkeypatch.setattr(settings, "_count_gpus", lambda: 8)
+    engine = start(bare=True)
+    tokens = 16 * engine.store.counters()["host_capacity"]
+    assert log() == [
+        f"kvferry holds {tokens:,} tokens in 0.0625 GiB of host memory, packed as bf16"
+    ]
+    assert [engine.hits(prompt("a", 4)) for _ in range(2)] == [0, 4]
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(0, 4), (1, 4), (2, 4), (8, 16)])
+def test_an_engine_on_each_gpu_leaves_half_of_the_memory(monkeypatch, gpus, share):
+    monkeypatch.setattr(settings, "get_available_memory", lambda: 1 << 40)
+    monkeypatch.setattr(settings, "_count_gpus", lambda: gpus)
+    assert settings.default_host_bytes() == (1 << 40) // share
+
+
+@pytest.mark.parametrize("flags", [{"dtype": "float16"}, {"kv_cache_dtype": "fp8"}])
+def test_only_bf16_is_packed_by_default(start, log, flags):
+    start(**flags)
+    assert log()[0].endswith("not packed")
+
+
+def test_cpu_bytes_to_use_is_the_host_tier(start):
+    engine = start({"cpu_bytes_to_use": 7 * BLOCK_BYTES, "packed": None})
+    assert engine.store.counters()["host_capacity"] == 7
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"host_byte": 1}, "no setting 'host_byte'. Did you mean 'host_bytes'"),
+        ({"eviction_policy": "arc"}, "no setting 'eviction_policy'. It has access_mode, "),
+        ({"sync_load_budget_bytes": 1}, "no setting 'sync_load_budget_bytes'"),
+        ({"cpu_bytes_to_use": "plenty"}, "cpu_bytes_to_use"),
+        ({"host_bytes": -1}, "host_bytes"),
+        ({"host_bytes": 0}, "host_bytes is 0"),
+        ({"host_bytes": 1 << 20, "cpu_bytes_to_use": 1 << 20}, "give only one"),
+    ],
+)
+def test_these_are_refused_before_the_model_loads(model, given, words):
+    transfer = {"kv_connector": "KvferryConnector", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = given
+    arguments = EngineArgs(str(model), skip_tokenizer_init=True, kv_transfer_config=transfer)
+    with pytest.raises(ValueError, match=words):
+        arguments.create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"packed": "int4"}, "packed"),
+        ({"host_bytes": 100}, "host_bytes is 100"),
+        ({"disk_bytes": 1 << 20}, "path and disk_bytes"),
+        ({"path": 5, "disk_bytes": 1 << 20}, "path"),
+        ({"remote": "http://cache"}, "remote"),
+        ({"threads": "many"}, "threads"),
+        ({"access_mode": "append"}, "access_mode"),
+    ],
+)
+def test_a_wrong_value_is_named(start, given, words):
+    with pytest.raises(ValueError, match=words):
+        start(given)
+
+
+def test_a_hybrid_model_is_refused(start, model):
+    write_model(model, fake_window=64)
+    with pytest.raises(kvferry.InvalidError, match=r"hybrid models .*SlidingWindowManager"):
+        start()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"tensor_parallel_size": 2}, "an engine of 2 ranks"),
+        ({"pipeline_parallel_size": 2}, "an engine of 2 ranks"),
+        ({"distributed_executor_backend": "mp"}, "--distributed-executor-backend mp"),
+    ],
+)
+def test_workers_in_other_processes_are_refused(start, model, flags, words):
+    engine = start()
+    transfer = {"kv_connector": "KvferryConnector", "kv_role": "kv_both"}
+    arguments = EngineArgs(
+        str(model), skip_tokenizer_init=True, kv_transfer_config=transfer, **flags
+    )
+    connector, cache_config = engine.scheduler.connector, engine.scheduler.kv_cache_config
+    with pytest.raises(kvferry.InvalidError, match=words):
+        type(connector)(arguments.create_engine_config(), connector.role, cache_config)
+
+
+def test_a_weak_hash_is_refused_only_beyond_host_memory(start, disk):
+    engine = start(host(8), prefix_caching_hash_algo="xxhash")
+    assert [engine.hits(prompt(name, 4)) for name in "aba"] == [0, 0, 4]
+    engine.stop()
+    with pytest.raises(kvferry.InvalidError, match="--prefix-caching-hash-algo sha256"):
+        start(disk, prefix_caching_hash_algo="xxhash")
+
+
+def test_prompt_embeddings_need_the_policy_to_be_given(start):
+    with pytest.raises(kvferry.InvalidError, match="kv_load_failure_policy"):
+        start(enable_prompt_embeds=True)
+
+
+def test_the_spec_alone_points_to_the_connector(start):
+    spec = {"spec_name": "KvferrySpec", "spec_module_path": "kvferry.plugins.vllm_connector"}
+    with pytest.raises(kvferry.InvalidError, match="KvferryConnector"):
+        start(spec, connector="OffloadingConnector")
