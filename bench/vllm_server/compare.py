@@ -8,13 +8,14 @@ logs go to --out. docs/performance.md has the method.
 
 import argparse
 import asyncio
+import contextlib
 import importlib.metadata
 import json
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,10 +96,9 @@ def make_server(
 
 
 async def measure(
-    servers: Sequence[Server], trace: list[list[int]], arguments: argparse.Namespace
-) -> dict[str, Any]:
+    servers: Sequence[Server], trace: list[list[int]], arguments: argparse.Namespace, results: Any
+) -> None:
     model, longest = servers[0].model, max(arguments.lengths)
-    results: dict[str, Any] = {"checks": {}, "first_token": {}}
     for server in servers:
         await server.ask(request_body(random_tokens(model, longest // 4, "warm up"), 4))
         if server.name != "none":
@@ -109,12 +109,12 @@ async def measure(
             ]
     for length in arguments.lengths:
         _say(f"timing the first token at {length} tokens")
-        results["first_token"][length] = await first_tokens(servers, length, arguments.rounds)
-    results["load_gb_per_s"] = {
-        server.name: await server.metric("kv_offload_load_bytes_total") / seconds / 1e9
-        for server in servers
-        if (seconds := await server.metric("kv_offload_load_time_total"))
-    }
+        for case, times in (await first_tokens(servers, length, arguments.rounds)).items():
+            results["first_token"].setdefault(length, {}).setdefault(case, {}).update(times)
+    for server in servers:
+        if seconds := await server.metric("kv_offload_load_time_total"):
+            loaded = await server.metric("kv_offload_load_bytes_total")
+            results["load_gb_per_s"][server.name] = loaded / seconds / 1e9
     unique = range(arguments.unique_requests)
     traffic = {
         "no_reuse": [random_tokens(model, longest // 8, "unique", n) for n in unique],
@@ -122,8 +122,17 @@ async def measure(
     }
     for name, prompts in traffic.items():
         _say(f"replaying {len(prompts)} requests ({name.replace('_', ' ')})")
-        results[name] = await replay(servers, prompts, arguments.new_tokens, arguments.clients)
-    return results
+        results[name] |= await replay(servers, prompts, arguments.new_tokens, arguments.clients)
+
+
+@contextlib.asynccontextmanager
+async def running(servers: Sequence[Server]) -> AsyncIterator[None]:
+    _say(f"starting {', '.join(server.name for server in servers)}")
+    try:
+        await asyncio.gather(*[server.start() for server in servers])
+        yield
+    finally:
+        await asyncio.gather(*[server.stop() for server in servers])
 
 
 def _versions() -> dict[str, str]:
@@ -139,30 +148,33 @@ async def run(arguments: argparse.Namespace, scratch: Path) -> None:
     trace = read_trace(arguments.trace, arguments.requests)
     model = find_model(arguments.model, scratch)
     settings = vars(arguments) | {"trace": arguments.trace.name, "out": None}
-    results = {"settings": settings, "token_bytes": model.token_bytes, "versions": _versions()}
-    servers = [make_server(tier, tier, model, arguments) for tier in dict.fromkeys(arguments.tiers)]
-    with_disk = []
-    if "kvferry" in arguments.tiers and not arguments.no_restart:
+    results: Any = {"settings": settings, "token_bytes": model.token_bytes, "versions": _versions()}
+    results |= {
+        part: {} for part in ("checks", "first_token", "load_gb_per_s", "no_reuse", "trace")
+    }
+    servers = {tier: make_server(tier, tier, model, arguments) for tier in arguments.tiers}
+    # Three servers of an 8B model fill a GPU of 80 GB, so this one runs before the others.
+    alone = [servers.pop("none")] if "none" in servers else []
+    with_disk, references = [], []
+    if "kvferry" in servers and not arguments.no_restart:
         size = 2 * sum(arguments.lengths) * model.token_bytes
         disk = {"path": str(scratch / "store"), "disk_bytes": size, "cpu_bytes_to_use": size}
         with_disk.append(make_server("kvferry-disk", "kvferry", model, arguments, **disk))
-    everyone, references = servers + with_disk, []
-    try:
-        _say(f"starting {len(everyone)} servers")
-        await asyncio.gather(*[server.start() for server in everyone])
-        for server in with_disk:
-            references = [await hit_on_gpu(server, length) for length in arguments.lengths]
-            await server.stop()
-        results |= await measure(servers, trace, arguments)
+    for group, beside in ((alone, with_disk), (list(servers.values()), [])):
+        if not group + beside:
+            continue
+        async with running(group + beside):
+            for server in beside:
+                references = [await hit_on_gpu(server, length) for length in arguments.lengths]
+                await server.stop()
+            if group:
+                await measure(group, trace, arguments, results)
         (arguments.out / "results.json").write_text(json.dumps(results))
-        for server in with_disk:
-            _say("restarting a server, to check its restores from disk")
-            await asyncio.gather(server.start(), *[other.stop() for other in servers])
+    for server in with_disk:
+        async with running([server]):
             await server.ask(request_body(random_tokens(model, 100, "warm up"), 4))
             results["restart"] = [await check_restore(server, one) for one in references]
-    finally:
-        await asyncio.gather(*[server.stop() for server in everyone])
-    (arguments.out / "results.json").write_text(json.dumps(results))
+        (arguments.out / "results.json").write_text(json.dumps(results))
 
 
 def main() -> None:
