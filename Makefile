@@ -1,6 +1,7 @@
 # make        build/kvferry, the libraries, and the Python package in build/python
 # make run    the benchmark, on this machine (ARGS="..." passes flags)
 # make test   every test; its parts are the test-* targets below
+# make test-vllm  the connector, in a whole vLLM with a fake forward pass (part of make test)
 # make test-engines  the plug-ins, in the engines' released packages (downloads 1 GB once)
 # make test-packages  installs of the wheel, the source package and the git repository
 # make records  renews the records of the ABI and of the public names
