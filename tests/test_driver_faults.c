@@ -7,7 +7,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { UNKNOWN_ERROR = 999, ILLEGAL_ADDRESS = 700, NO_BINARY_FOR_GPU = 209 };
+enum {
+    UNKNOWN_ERROR = 999,
+    ILLEGAL_ADDRESS = 700,
+    NO_BINARY_FOR_GPU = 209,
+    AI_CORE_FAULT = 507015
+};
 
 static request scattered_load(uint64_t count, uint64_t bytes)
 {
@@ -358,6 +363,53 @@ TEST(any_one_driver_call_on_the_null_stream_may_fail)
     fail_each_call_in_turn(KVF_NULL_STREAM, NULL);
 }
 
+enum { SECRET = 0xaa };
+
+/* Leaves its bytes in every slot of the ring that the path uses. */
+static request secret_copy(const way *path)
+{
+    request copy = copy_along(path, 20, 8 * KIB);
+    buffer_fill(copy.src->buffers[0], SECRET);
+    return copy;
+}
+
+static request plain_copy(const way *path)
+{
+    request copy = copy_along(path, 20, 8 * KIB);
+    buffer_fill(copy.src->buffers[0], 1);
+    buffer_fill(copy.dst->buffers[0], 2);
+    return copy;
+}
+
+static void assert_no_secret(const model_pool *pool)
+{
+    const buffer *bytes = pool->buffers[0];
+    buffer_fetch(bytes, bytes->model);
+    assert_null(memchr(bytes->model, SECRET, bytes->bytes));
+}
+
+TEST(any_one_failed_call_leaves_no_bytes_of_another_copy)
+{
+    EACH_WAY(path)
+    {
+        request secret = secret_copy(path);
+        request copy = plain_copy(path);
+        for (int64_t nth = 1, delivered = true; delivered; nth++) {
+            assert_finishes(start(&secret));
+            int64_t injected = fake.get("injected");
+            kvf_ticket *ticket = NULL;
+            fake.fail_call(NULL, nth, 1, UNKNOWN_ERROR);
+            kvf_status status = submit(&copy, &ticket);
+            fake.fail_call(NULL, 1, 0, 0);
+            delivered = fake.get("injected") != injected;
+            if (status == KVF_OK) {
+                assert_int_not_equal(kvf_ticket_wait(keep(ticket), PATIENCE), KVF_PENDING);
+            }
+            assert_no_secret(copy.dst);
+        }
+    }
+}
+
 TEST(a_refused_look_up_of_an_address_does_not_hide_a_seam_or_a_device)
 {
     request copy = copy_along(&(way){ON_DEVICE, PINNED_IN_PIECES, KVF_ROUTE_DMA}, 10, 8 * KIB);
@@ -450,6 +502,38 @@ TEST(a_lost_device_is_fatal_and_releases_every_waiter)
     }
 }
 
+/* Its streams still run, which shows what they would have read. */
+TEST(a_lost_device_need_not_give_a_fatal_code)
+{
+    const way path = {ON_DEVICE, IN_FILE, KVF_ROUTE_FILE};
+    request secret = secret_copy(&path);
+    request copy = plain_copy(&path);
+    assert_finishes(start(&secret));
+    gate *closed = gate_close(rig.stream);
+    kvf_ticket *ticket = keep(start(&copy));
+    fake.fail_call(NULL, 1, INT32_MAX, rig.is_ascend ? AI_CORE_FAULT : UNKNOWN_ERROR);
+    assert_error(kvf_ticket_wait(ticket, PATIENCE), KVF_ERROR_DEVICE_LOST,
+                 rig.is_ascend ? "507015" : "999");
+    fake.fail_call(NULL, 1, 0, 0);
+    gate_open(closed);
+    assert_cuda(cuda.cuStreamSynchronize(rig.stream));
+    assert_no_secret(copy.dst);
+}
+
+TEST(a_device_that_answers_again_is_not_lost)
+{
+    request copy = scattered_load(4, KIB);
+    gate *closed = gate_close(rig.stream);
+    kvf_ticket *ticket = start(&copy);
+    for (int round = 0; round < 3; round++) {
+        int64_t calls = fake.calls("cuStreamQuery");
+        fake.fail_call("cuStreamQuery", 1, 8, UNKNOWN_ERROR);
+        await(fake.calls("cuStreamQuery") > calls + 9);
+    }
+    gate_open(closed);
+    assert_finishes(ticket);
+}
+
 /* The stream can be made neither to report the end of a copy, nor to be waited for. */
 static kvf_ticket *submit_unreported(const request *copy)
 {
@@ -511,11 +595,14 @@ int main(void)
         CASE(one_failed_copy_does_not_take_the_engine_down),
         CASE(any_one_driver_call_of_a_copy_may_fail),
         CASE(any_one_driver_call_on_the_null_stream_may_fail),
+        CASE(any_one_failed_call_leaves_no_bytes_of_another_copy),
         CASE(a_refused_look_up_of_an_address_does_not_hide_a_seam_or_a_device),
         CASE(the_calls_that_order_a_stream_may_keep_failing),
         CASE(any_one_driver_call_of_the_set_up_may_fail),
         CASE(any_one_driver_call_of_the_tear_down_may_fail),
         CASE(a_lost_device_is_fatal_and_releases_every_waiter),
+        CASE(a_lost_device_need_not_give_a_fatal_code),
+        CASE(a_device_that_answers_again_is_not_lost),
         CASE(a_ticket_does_not_end_before_its_writes_where_synchronising_keeps_failing),
         CASE(a_driver_that_says_nothing_about_a_stream_has_lost_its_device),
         CASE(a_device_that_another_process_has_to_itself_is_unavailable_and_not_lost),

@@ -65,8 +65,8 @@ typedef struct kvf_accel_ops {
     kvf_status (*stream_check)(kvf_accel *accel, int device, void *stream);
     /* Whatever it returns, the stream's work has ended or the device is lost. */
     kvf_status (*stream_synchronize)(kvf_accel *accel, void *stream);
-    /* KVF_ERROR_DEVICE_LOST, or KVF_OK whether or not the stream is busy. */
-    kvf_status (*stream_health)(kvf_accel *accel, void *stream);
+    /* KVF_PENDING while the stream is busy. */
+    kvf_status (*stream_query)(kvf_accel *accel, void *stream);
     kvf_status (*event_create)(kvf_accel *accel, void **event);
     void (*event_destroy)(kvf_accel *accel, void *event);
     kvf_status (*event_record)(kvf_accel *accel, void *event, void *stream);

@@ -4,15 +4,17 @@
 #include "context/device.h"
 #include "job/job.h"
 
-#define TICK (50 * KVF_MILLISECOND)
+#define TICK (1000 * KVF_MILLISECOND / KVF_MAX_FAILED_CHECKS)
 
 /* Only for work that outlasts a tick, so that a healthy process sees no calls from here. */
-static void check_devices(kvf_context *context)
+static void check_devices(kvf_context *context, bool slow)
 {
     for (int ordinal = 0; ordinal < KVF_MAX_DEVICES; ordinal++) {
         kvf_device *device = context->devices[ordinal];
-        if (device != NULL) {
+        if (device != NULL && slow) {
             kvf_device_check_health(device);
+        } else if (device != NULL) {
+            device->failed_checks = 0;
         }
     }
 }
@@ -26,9 +28,7 @@ static void tick(void *state)
     bool slow = oldest != NULL && oldest->sequence < context->sequence_at_tick;
     context->sequence_at_tick = context->next_sequence;
     pthread_mutex_unlock(&context->lock);
-    if (slow) {
-        check_devices(context);
-    }
+    check_devices(context, slow);
     kvf_files_close_discarded(&context->io);
 }
 

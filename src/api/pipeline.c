@@ -41,13 +41,14 @@ static kvf_flag flag_of(const kvf_feed *feed, _Atomic uint32_t *word)
     return (kvf_flag){word, (uintptr_t)word + feed->device->records.alias};
 }
 
-/* What is enqueued still runs. The steps that follow see to it that the job ends after that. */
+/* What is enqueued still runs, so the workers still fill the slots that it reads: they hold another
+ * request's bytes. The steps that follow see to it that the job ends after that. */
 static kvf_status note(const kvf_feed *feed, kvf_status status)
 {
     if (status != KVF_OK) {
         kvf_job_fail_all(feed->job, kvf_device_note(feed->device, status), 0);
         if (feed->job->work != NULL) {
-            kvf_work_cancel(feed->job->work);
+            kvf_work_cancel(feed->job->work, feed->frames_read);
         }
     }
     return status;
@@ -98,10 +99,12 @@ static kvf_status far_hop(kvf_feed *feed, kvf_chunk frame, uint32_t index, void 
 static kvf_status pass_host_ring(kvf_feed *feed, kvf_chunk frame, uint32_t index, void *stream)
 {
     kvf_record *record = feed->job->record;
-    uint32_t lead = feed->job->request.far == KVF_SRC ? 0 : feed->ring.slots;
+    bool loads = feed->job->request.far == KVF_SRC;
+    uint32_t lead = loads ? 0 : feed->ring.slots;
     if (index >= lead) {
         KVF_TRY(ACCEL(park, flag_of(feed, &record->released), index - lead + 1, stream));
     }
+    feed->frames_read += loads;
     KVF_TRY(near_hop(feed, frame, index, stream));
     return ACCEL(signal, flag_of(feed, &record->reached), index + 2, stream);
 }

@@ -151,11 +151,17 @@ kvf_status kvf_device_note(kvf_device *device, kvf_status status)
 void kvf_device_check_health(kvf_device *device)
 {
     void *previous = NULL;
-    if (kvf_device_enter(device->context, device->ordinal, &device, &previous) == KVF_OK) {
-        kvf_device_note(device,
-                        device->accel->ops->stream_health(device->accel, device->detour_stream));
+    kvf_status status = kvf_device_enter(device->context, device->ordinal, &device, &previous);
+    if (status == KVF_OK) {
+        status = device->accel->ops->stream_query(device->accel, device->detour_stream);
         kvf_device_leave(device, previous);
     }
+    /* No list of fatal codes is whole: on CANN, any fault of a kernel is the answer from then on.
+     */
+    device->failed_checks =
+        status == KVF_OK || status == KVF_PENDING ? 0 : device->failed_checks + 1;
+    kvf_device_note(device, device->failed_checks >= KVF_MAX_FAILED_CHECKS ? KVF_ERROR_DEVICE_LOST
+                                                                           : status);
 }
 
 kvf_status kvf_device_order(kvf_device *device, void *waiter, void *leader, void *event)

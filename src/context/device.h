@@ -31,6 +31,7 @@ struct kvf_device {
     _Atomic bool lost;
     char lost_message[KVF_MESSAGE_BYTES]; /* set before `lost` */
     _Atomic bool losing;
+    uint32_t failed_checks; /* in a row; the monitor's own */
 
     kvf_pinned records; /* kvf_record by slot; mapped until the last ticket goes */
     uint64_t tallies;   /* kvf_tallies by slot */
@@ -53,6 +54,9 @@ void kvf_device_leave(kvf_device *device, void *previous);
 
 /* Passes a status through, and remembers KVF_ERROR_DEVICE_LOST for good. */
 kvf_status kvf_device_note(kvf_device *device, kvf_status status);
+
+/* For the monitor. A device that fails this many checks in a row is lost, whatever it answers. */
+#define KVF_MAX_FAILED_CHECKS 20
 void kvf_device_check_health(kvf_device *device);
 
 /* Later work on `waiter` starts after the work so far on `leader`. */

@@ -1,6 +1,7 @@
 #include "job/work.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define TASKS_PER_DEPTH 4
 #define TASK_UNIT (4 * KVF_KIB) /* so that cutting an aligned item keeps it aligned */
@@ -19,7 +20,7 @@ struct kvf_work {
     kvf_request resolved;
     uint64_t id_lists[KVF_SIDES];
 
-    _Atomic bool cancelled;
+    _Atomic uint32_t end_frame; /* lower than the ring's once the work is cancelled */
     pthread_mutex_t lock;
     kvf_chunker frames, tasks; /* the tasks are those of `frame`, the latest to open */
     kvf_hop frame;
@@ -27,6 +28,7 @@ struct kvf_work {
     uint32_t unfinished[KVF_MAX_SLOTS]; /* tasks, by slot */
     uint32_t workers;                   /* posted or running */
     uint32_t awaited;                   /* what the watcher waits for; 0: it does not */
+    uint32_t awaiting_frame;            /* the frame that can then open */
 };
 
 static kvf_workers *workers_of(const kvf_work *work)
@@ -43,15 +45,19 @@ static uint32_t gate(const kvf_work *work)
     return work->opened < work->ring.slots ? 1 : work->opened - work->ring.slots + 2;
 }
 
-static bool is_stopped(const kvf_work *work)
+static bool is_lost(const kvf_work *work)
 {
-    return work->cancelled || (work->job->device != NULL && work->job->device->lost);
+    return work->job->device != NULL && work->job->device->lost;
+}
+
+static bool is_wanted(const kvf_work *work, uint32_t frame)
+{
+    return frame < work->end_frame && !is_lost(work);
 }
 
 static bool has_tasks_left(const kvf_work *work)
 {
-    return !is_stopped(work) &&
-           (!kvf_chunker_done(&work->tasks) || work->opened < work->ring.frames);
+    return is_wanted(work, work->opened - !kvf_chunker_done(&work->tasks));
 }
 
 static bool has_task_ready(const kvf_work *work)
@@ -160,6 +166,7 @@ static bool carry_on(kvf_work *work)
         }
     } else if (tasks_left && work->awaited == 0) {
         work->awaited = gate(work);
+        work->awaiting_frame = work->opened;
         kvf_watcher_add(&work->job->context->watcher, &work->watch);
     }
     bool ended = work->workers == 0 && work->awaited == 0;
@@ -169,6 +176,10 @@ static bool carry_on(kvf_work *work)
 
 static void end(kvf_work *work)
 {
+    /* A device that only seems lost goes on to read slots that hold another request's bytes. */
+    if (work->ring_side == KVF_DST && work->released < work->ring.frames && is_lost(work)) {
+        memset(kvf_pointer(work->ring.start), 0, work->ring.slots * work->ring.slot_bytes);
+    }
     release_stream(work, work->ring.frames);
     kvf_job_work_ended(work->job);
 }
@@ -189,7 +200,7 @@ static void run_shift(kvf_errand *errand)
 static bool poll_stream(void *state)
 {
     kvf_work *work = state;
-    if (work->job->record->reached < work->awaited && !is_stopped(work)) {
+    if (work->job->record->reached < work->awaited && is_wanted(work, work->awaiting_frame)) {
         return false;
     }
     pthread_mutex_lock(&work->lock);
@@ -223,9 +234,9 @@ bool kvf_work_has_begun(kvf_work *work)
     return begun;
 }
 
-void kvf_work_cancel(kvf_work *work)
+void kvf_work_cancel(kvf_work *work, uint32_t end_frame)
 {
-    work->cancelled = true;
+    work->end_frame = end_frame;
 }
 
 static kvf_status make_twin(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
@@ -260,6 +271,7 @@ kvf_status kvf_work_create(kvf_job *job, const kvf_crew *crew, const kvf_ring *r
                        .ring_side = ring != NULL ? !request->far : KVF_NO_RING,
                        .request = request,
                        .lock = PTHREAD_MUTEX_INITIALIZER};
+    work->end_frame = work->ring.frames;
     uint64_t open_bytes =
         ring != NULL ? kvf_min(request->bytes, ring->slots * ring->frame_bytes) : request->bytes;
     work->task_bytes = kvf_round_up(kvf_clamp(open_bytes / (TASKS_PER_DEPTH * crew->depth),

@@ -58,8 +58,8 @@ void kvf_work_run_here(kvf_work *work);
 /* Whether any task has been taken. */
 bool kvf_work_has_begun(kvf_work *work);
 
-/* No further task starts, and the stream is released when those under way have ended. */
-void kvf_work_cancel(kvf_work *work);
+/* Only the frames before `end_frame` are still done. The stream is released after them. */
+void kvf_work_cancel(kvf_work *work, uint32_t end_frame);
 
 bool kvf_shift_take(kvf_shift *shift, kvf_task *task);
 void kvf_shift_finish(kvf_shift *shift, const kvf_task *task);

@@ -13,6 +13,7 @@ typedef struct kvf_feed {
 
     kvf_ring ring;
     kvf_place ring_place;
+    uint32_t frames_read; /* of a host ring: those that the stream has been told to load */
     uint64_t host_alias; /* of the host memory that kernels touch: the ring, or else the far side */
 
     /* Where a kernel finds each side's ids, and where workers do. */

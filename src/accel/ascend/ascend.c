@@ -290,11 +290,6 @@ static kvf_status stream_check(kvf_accel *accel, int device, void *stream)
     return status == KVF_PENDING ? KVF_OK : status;
 }
 
-static kvf_status stream_health(kvf_accel *accel, void *stream)
-{
-    return query_stream(accel, stream) == KVF_ERROR_DEVICE_LOST ? KVF_ERROR_DEVICE_LOST : KVF_OK;
-}
-
 static kvf_status event_create(kvf_accel *accel, void **event)
 {
     return CALL(aclrtCreateEventExWithFlag, event, KVF_ACL_EVENT_SYNC);
@@ -402,7 +397,7 @@ static const kvf_accel_ops ascend_ops = {
     .stream_destroy = stream_destroy,
     .stream_check = stream_check,
     .stream_synchronize = stream_synchronize,
-    .stream_health = stream_health,
+    .stream_query = query_stream,
     .event_create = event_create,
     .event_destroy = event_destroy,
     .event_record = event_record,

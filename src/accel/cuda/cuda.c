@@ -339,11 +339,6 @@ static kvf_status stream_synchronize(kvf_accel *accel, void *stream)
     return kvf_accel_drain(accel, stream, wait_for_stream, query_stream);
 }
 
-static kvf_status stream_health(kvf_accel *accel, void *stream)
-{
-    return query_stream(accel, stream) == KVF_ERROR_DEVICE_LOST ? KVF_ERROR_DEVICE_LOST : KVF_OK;
-}
-
 static kvf_status event_create(kvf_accel *accel, void **event)
 {
     return CALL(cuEventCreate, event, KVF_CU_EVENT_DISABLE_TIMING);
@@ -424,7 +419,7 @@ static const kvf_accel_ops cuda_ops = {
     .stream_destroy = stream_destroy,
     .stream_check = stream_check,
     .stream_synchronize = stream_synchronize,
-    .stream_health = stream_health,
+    .stream_query = query_stream,
     .event_create = event_create,
     .event_destroy = event_destroy,
     .event_record = event_record,
