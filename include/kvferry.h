@@ -42,8 +42,9 @@ typedef enum kvf_status {
     KVF_ERROR_IO = 8,          /* a file operation failed, or met the end of the file */
     KVF_ERROR_CAPTURE = 9,     /* the stream is capturing a graph; the capture stays valid */
     KVF_ERROR_FORKED = 10,
-    KVF_ERROR_DAMAGED = 11, /* an item of a packed pool does not unpack */
-    KVF_ERROR_MISS = 12     /* a store lacks a block, or found it damaged */
+    KVF_ERROR_DAMAGED = 11,    /* an item of a packed pool does not unpack */
+    KVF_ERROR_MISS = 12,       /* a store lacks a block, or found it damaged */
+    KVF_ERROR_INTERRUPTED = 13 /* the context's `interrupt` ended the call */
 } kvf_status;
 
 typedef enum kvf_place { KVF_HOST = 0, KVF_DEVICE = 1, KVF_FILE = 2 } kvf_place;
@@ -105,6 +106,11 @@ typedef enum kvf_log_level {
  * must not call kvferry or the driver, or take a lock that a caller of either may hold. */
 typedef void (*kvf_log_fn)(void *user, kvf_log_level level, const char *message);
 
+/* Asked often, on the calling thread, while a submit waits for room or a pool is being made. Any
+ * answer but 0 ends that call with KVF_ERROR_INTERRUPTED. It must not call kvferry. The calls that
+ * wait for copies take a timeout instead. */
+typedef int (*kvf_interrupt_fn)(void *user);
+
 enum {
     KVF_CONTEXT_NO_BATCH = 1u << 0,     /* never use the driver's batch copy call */
     KVF_CONTEXT_NO_HUGE_PAGES = 1u << 1 /* back host pools with small pages */
@@ -122,7 +128,7 @@ typedef struct kvf_context_desc {
     size_t size;
     kvf_accelerator accelerator;
     uint32_t flags;
-    uint32_t cpu_threads; /* for one copy; 0: the usable cores, at most 16 */
+    uint32_t cpu_threads; /* for one copy; 0: the cores or the CPU quota, at most 16 */
     uint32_t max_blocks;  /* thread blocks of any kernel; 0: the planner's choice */
     /* Id lists of over 1/128 of these get room of their own, which can exceed them. */
     uint64_t device_staging_bytes; /* for each device in use; 0: 256 MiB; at least 1 MiB */
@@ -132,6 +138,8 @@ typedef struct kvf_context_desc {
     void *log_user;
     kvf_log_level log_level; /* the most verbose level to deliver */
     kvf_favor favor;
+    kvf_interrupt_fn interrupt; /* may be NULL; used for as long as `log` */
+    void *interrupt_user;
 } kvf_context_desc;
 
 /* The caller owns the context until kvf_context_close. `desc` may be NULL. An accelerator that is
@@ -276,8 +284,8 @@ kvf_status kvf_pool_wrap(kvf_context *context, const kvf_pool_desc *desc, kvf_po
 /* Makes an item-major pool that owns its memory or descriptors: an item is its planes back to back,
  * with no padding, and only the item sizes of `planes` are read.
  * - Host memory is zeroed, and pinned where there is an accelerator. More than the machine or the
- *   cgroup has is KVF_ERROR_NO_MEMORY. Every item of a growing pool can be used at once, at full
- *   speed when it is pinned.
+ *   cgroup has left is KVF_ERROR_NO_MEMORY. Every item of a growing pool can be used at once, at
+ *   full speed when it is pinned.
  * - Device memory is not zeroed.
  * - A missing file is created and preallocated; an existing one keeps its contents, and must be
  *   empty or large enough. One that cannot be opened or sized, or is missing beside a used one of
@@ -363,7 +371,10 @@ typedef struct kvf_copy_options {
  * error here, such as KVF_ERROR_RANGE or KVF_ERROR_CAPTURE, means that no byte moved; what fails
  * later is on the ticket. A copy that writes a byte twice, or writes a byte that it reads, is
  * refused. Device ids and base tables hide that from the check: each such byte then gets one of its
- * candidates. */
+ * candidates.
+ *
+ * With no ticket, the call also returns what kvf_ticket_submit_status would. It first waits until
+ * nothing of the copy can still write, and the destination then holds unspecified bytes. */
 kvf_status kvf_copy(kvf_context *context, const kvf_items *dst, const kvf_items *src,
                     const kvf_copy_options *options, kvf_ticket **ticket);
 
@@ -378,6 +389,11 @@ kvf_status kvf_copy_spans(kvf_context *context, const kvf_spans *dst, const kvf_
  * KVF_ERROR_DAMAGED and ids on a device with KVF_ERROR_RANGE. After a failure the listed positions
  * hold unspecified bytes, or are untouched if their id was bad, and all the others are done. */
 kvf_status kvf_ticket_wait(kvf_ticket *ticket, int64_t timeout_ns);
+
+/* KVF_OK, or a failure that was known when the submit returned: the driver refused a step, a
+ * descriptor cannot serve its spans, or the submit was interrupted after it had begun to enqueue.
+ * Part of the copy may still run. Never waits, and does not count as reading the ticket's error. */
+kvf_status kvf_ticket_submit_status(kvf_ticket *ticket);
 
 typedef struct kvf_ticket_info {
     size_t size;

@@ -303,6 +303,8 @@ TEST(one_failed_copy_does_not_take_the_engine_down)
         assert_ok(submit(&copies[i], &tickets[i]));
         keep(tickets[i]);
     }
+    assert_ok(kvf_ticket_submit_status(tickets[0]));
+    assert_status(kvf_ticket_submit_status(tickets[1]), KVF_ERROR_DRIVER);
     gate_open(closed);
     assert_ok(kvf_ticket_wait(tickets[0], PATIENCE));
     assert_error(kvf_ticket_wait(tickets[1], PATIENCE), KVF_ERROR_DRIVER, "INVALID_VALUE");
@@ -361,6 +363,28 @@ TEST(any_one_driver_call_of_a_copy_may_fail)
 TEST(any_one_driver_call_on_the_null_stream_may_fail)
 {
     fail_each_call_in_turn(KVF_NULL_STREAM, NULL);
+}
+
+TEST(any_one_failed_call_of_a_copy_with_no_ticket_goes_to_its_own_submit)
+{
+    EACH_WAY(path)
+    {
+        request copy = copy_along(path, 10, 8 * KIB);
+        for (int64_t nth = 1, delivered = true; delivered; nth++) {
+            pool_refill(copy.dst);
+            int64_t injected = fake.get("injected");
+            fake.fail_call(NULL, nth, 1, UNKNOWN_ERROR);
+            kvf_status status = submit(&copy, NULL);
+            fake.fail_call(NULL, 1, 0, 0);
+            delivered = fake.get("injected") != injected;
+            assert_true(status == KVF_OK || counter("in_flight") == 0);
+            assert_ok(kvf_context_synchronize(rig.context, PATIENCE));
+            if (status == KVF_OK) {
+                reference_copy(&copy);
+                assert_pool(copy.dst);
+            }
+        }
+    }
 }
 
 enum { SECRET = 0xaa };
@@ -595,6 +619,7 @@ int main(void)
         CASE(one_failed_copy_does_not_take_the_engine_down),
         CASE(any_one_driver_call_of_a_copy_may_fail),
         CASE(any_one_driver_call_on_the_null_stream_may_fail),
+        CASE(any_one_failed_call_of_a_copy_with_no_ticket_goes_to_its_own_submit),
         CASE(any_one_failed_call_leaves_no_bytes_of_another_copy),
         CASE(a_refused_look_up_of_an_address_does_not_hide_a_seam_or_a_device),
         CASE(the_calls_that_order_a_stream_may_keep_failing),

@@ -25,8 +25,9 @@ typedef struct Context {
     size_t in_flight;
     unsigned forks; /* fork_count when it was made */
     bool has_accelerator;
-    bool closed;  /* takes no new work */
-    bool drained; /* closed, and its copies are over */
+    bool raises_at_submit; /* for callers that read no ticket */
+    bool closed;           /* takes no new work */
+    bool drained;          /* closed, and its copies are over */
 } Context;
 
 struct Pool {
@@ -84,7 +85,11 @@ void log_reset_after_fork(void);
 
 /* ---- wait.c ---- */
 
-/* In nanoseconds on the monotonic clock; INT64_MAX for None. */
+enum { SLICE_NS = 50000000 };
+
+/* In nanoseconds on the monotonic clock. */
+int64_t monotonic_now(void);
+/* INT64_MAX for None. */
 bool parse_deadline(PyObject *timeout, int64_t *deadline);
 /* How long to block before looking for signals again. */
 int64_t next_slice(int64_t deadline);
@@ -92,6 +97,23 @@ int64_t next_slice(int64_t deadline);
 bool keep_waiting(int64_t deadline, PyObject *timeout);
 /* Waits, open to signals, until a count that finishing calls and copies lower is under a limit. */
 bool wait_until_below(const size_t *count, size_t limit);
+
+/* ---- interrupt.c ---- */
+
+int interrupt_requested(void *user);
+/* As context_begin_call and context_end_call, for a call that Ctrl-C may end. */
+PyThreadState *begin_interruptible_call(Context *context);
+void end_interruptible_call(Context *context, PyThreadState *thread);
+/* After an interrupted call: runs the signal's handler, and says whether to call again. */
+bool resume_after_signal(const Context *context);
+
+/* Closes a pool of the library's context, or with no pool the context, and then drops `owner`,
+ * which it consumes. If `interruptible`, it may return false with a signal's exception, and the
+ * close then goes on in the background. */
+bool close_handle(Context *context, kvf_context *handle, kvf_pool pool, PyObject *owner,
+                  bool interruptible);
+/* Lets go of what the closes that have ended in the background held. */
+void closes_sweep(void);
 
 /* ---- context.c ---- */
 
@@ -101,14 +123,16 @@ bool context_check_open(const Context *context);
 /* No Python code runs between these two, so close() can always wait for the second. */
 PyThreadState *context_begin_call(Context *context);
 void context_end_call(Context *context, PyThreadState *thread);
-void context_destroy_if_unused(Context *context);
+/* False only if `interruptible`: see close_handle. */
+bool context_destroy_if_unused(Context *context, bool interruptible);
 PyObject *name_counters(const char *(*name)(uint32_t), const uint64_t *values, uint32_t count);
 
 /* ---- pool.c ---- */
 
 extern PyType_Spec pool_spec;
 
-void pool_release(Pool *pool);
+/* False only if `interruptible`: see close_handle. */
+bool pool_release(Pool *pool, bool interruptible);
 
 /* ---- ticket.c ---- */
 
@@ -119,10 +143,14 @@ bool tickets_init(void);
 PyObject *ticket_new(void);
 void ticket_track(PyObject *object, kvf_ticket *handle, void *stream, const Cargo *cargo);
 void ticket_track_request(PyObject *object, kvf_store_ticket *request, const Cargo *cargo);
+/* False on an exception, such as the copy's error. */
+bool ticket_wait_forever(PyObject *object);
 uint64_t tickets_issued(void);
 bool tickets_pending_before(const Context *context, uint64_t serial);
 /* Lets go of the cargo of finished copies. */
 void tickets_sweep(void);
+/* The same at a cost that a backlog does not raise: it may miss copies behind one that runs. */
+void tickets_sweep_oldest(void);
 /* The same for a submit: only now and then, and closing nothing that could stall it. */
 void tickets_sweep_lightly(void);
 

@@ -29,16 +29,14 @@ void context_end_call(Context *context, PyThreadState *thread)
     context->calls--;
 }
 
-void context_destroy_if_unused(Context *context)
+bool context_destroy_if_unused(Context *context, bool interruptible)
 {
     kvf_context *handle = context->handle;
-    if (handle && context->drained && !context->pools && !context->calls &&
-        !is_inherited(context)) {
-        context->handle = NULL;
-        PyThreadState *thread = PyEval_SaveThread();
-        kvf_context_close(handle);
-        PyEval_RestoreThread(thread);
+    if (!handle || !context->drained || context->pools || context->calls || is_inherited(context)) {
+        return true;
     }
+    context->handle = NULL;
+    return close_handle(context, handle, 0, NULL, interruptible && context->has_accelerator);
 }
 
 static PyObject *context_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
@@ -53,7 +51,8 @@ static PyObject *context_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
 
 static PyObject *context_open(Context *context, PyObject *args)
 {
-    kvf_context_desc desc = {.size = sizeof desc, .log = log_record};
+    kvf_context_desc desc = {
+        .size = sizeof desc, .log = log_record, .interrupt = interrupt_requested};
     if (!PyArg_ParseTuple(args, "iIIIKKKii", &desc.accelerator, &desc.flags, &desc.cpu_threads,
                           &desc.max_blocks, &desc.device_staging_bytes, &desc.host_staging_bytes,
                           &desc.pin_chunk_bytes, &desc.log_level, &desc.favor)) {
@@ -82,7 +81,7 @@ static PyObject *context_open(Context *context, PyObject *args)
 static void context_dealloc(Context *context)
 {
     context->drained = true;
-    context_destroy_if_unused(context);
+    context_destroy_if_unused(context, false);
     free_object((PyObject *)context);
 }
 
@@ -133,18 +132,20 @@ static PyObject *context_synchronize(Context *context, PyObject *args, PyObject 
     return none_if(succeeded(status) && report_unread_error(context));
 }
 
-static void release_pools_without_views(Context *context)
+static bool release_pools_without_views(Context *context, bool interruptible)
 {
     /* A release lets other threads change the list, so each one starts it again. */
     for (Pool *pool = context->pools; pool;) {
         pool->closed = true;
         if (pool->views) {
             pool = pool->next;
-        } else {
-            pool_release(pool);
+        } else if (pool_release(pool, interruptible)) {
             pool = context->pools;
+        } else {
+            return false;
         }
     }
+    return true;
 }
 
 static PyObject *context_close(Context *context, PyObject *Py_UNUSED(args))
@@ -157,11 +158,12 @@ static PyObject *context_close(Context *context, PyObject *Py_UNUSED(args))
         return NULL;
     }
     bool ok = stores_close(context);
-    release_pools_without_views(context);
+    if (!release_pools_without_views(context, ok)) {
+        return NULL;
+    }
     ok = ok && report_unread_error(context);
     context->drained = true;
-    context_destroy_if_unused(context);
-    return none_if(ok);
+    return none_if(context_destroy_if_unused(context, ok) && ok);
 }
 
 static PyObject *context_info(Context *context, PyObject *Py_UNUSED(args))
@@ -260,6 +262,12 @@ static PyObject *context_path_info(Context *context, PyObject *args)
                          info.no_cufile);
 }
 
+static PyObject *context_raise_at_submit(Context *context, PyObject *Py_UNUSED(args))
+{
+    context->raises_at_submit = true;
+    return none_if(true);
+}
+
 static PyObject *context_closed(Context *context, void *Py_UNUSED(closure))
 {
     return PyBool_FromLong(context->closed);
@@ -291,6 +299,7 @@ static PyMethodDef methods[] = {
     {"counters", METHOD(context_counters), METH_NOARGS,
      "counters($self)\n--\n\nThe counts of copies, bytes, routes and fallbacks, by name."},
     {"_open", METHOD(context_open), METH_VARARGS, NULL},
+    {"_raise_at_submit", METHOD(context_raise_at_submit), METH_NOARGS, NULL},
     {"_info", METHOD(context_info), METH_NOARGS, NULL},
     {"_device_info", METHOD(context_device_info), METH_VARARGS, NULL},
     {"_address_info", METHOD(context_address_info), METH_VARARGS, NULL},

@@ -191,7 +191,15 @@ static bool parse_options(const Context *context, PyObject *const *values, int d
            parse_stream(context, values[STREAM], device, &options->stream);
 }
 
-/* The library's own wait for room would be deaf to Ctrl-C. */
+/* The arguments of kvf_copy, or else of kvf_copy_spans. */
+typedef struct Request {
+    const kvf_items *items;
+    const kvf_spans *dst, *src;
+    const Integers *sizes;
+    const kvf_copy_options *options;
+} Request;
+
+/* Only a sweep lets go of what finished copies hold, so the wait for room is here. */
 static bool make_room(Context *context)
 {
     tickets_sweep_lightly();
@@ -202,17 +210,44 @@ static bool make_room(Context *context)
     return context_check_open(context);
 }
 
-/* Consumes `ticket`. */
-static PyObject *finish_submit(kvf_status status, PyObject *ticket, kvf_ticket *handle,
-                               void *stream, const Cargo *cargo)
+static kvf_status call_library(Context *context, const Request *request, kvf_ticket **handle)
 {
-    if (status == KVF_OK) {
-        ticket_track(ticket, handle, stream, cargo);
-    }
-    if (!succeeded(status)) {
-        Py_CLEAR(ticket);
-    }
-    return ticket;
+    PyThreadState *thread = begin_interruptible_call(context);
+    kvf_status status = request->items ? kvf_copy(context->handle, &request->items[0],
+                                                  &request->items[1], request->options, handle)
+                                       : kvf_copy_spans(context->handle, request->dst, request->src,
+                                                        request->sizes->data, request->sizes->count,
+                                                        request->options, handle);
+    end_interruptible_call(context, thread);
+    return status;
+}
+
+static PyObject *submit(const Request *request, const Cargo *cargo)
+{
+    Context *context = cargo->context;
+    do {
+        PyObject *ticket = make_room(context) ? ticket_new() : NULL;
+        if (!ticket) {
+            return NULL;
+        }
+        kvf_ticket *handle = NULL;
+        kvf_status status = call_library(context, request, &handle);
+        kvf_status known = status;
+        if (status == KVF_OK) {
+            ticket_track(ticket, handle, request->options->stream, cargo);
+            known = kvf_ticket_submit_status(handle);
+        }
+        if (known != KVF_ERROR_INTERRUPTED) {
+            /* After the wait, nothing of the failed copy can write to memory that is used anew. */
+            if (!succeeded(status) ||
+                (known != KVF_OK && context->raises_at_submit && !ticket_wait_forever(ticket))) {
+                Py_CLEAR(ticket);
+            }
+            return ticket;
+        }
+        Py_DECREF(ticket);
+    } while (resume_after_signal(context));
+    return NULL;
 }
 
 /* ---- Items of pools ---- */
@@ -288,16 +323,7 @@ static PyObject *submit_items(Cargo *cargo, PyObject *const *values, const Integ
     if (empty[0] && sides[0].count == sides[1].count) {
         sides[0].count = sides[1].count = 0;
     }
-    Context *context = cargo->context;
-    PyObject *ticket = make_room(context) ? ticket_new() : NULL;
-    if (!ticket) {
-        return NULL;
-    }
-    kvf_ticket *handle = NULL;
-    PyThreadState *thread = context_begin_call(context);
-    kvf_status status = kvf_copy(context->handle, &sides[0], &sides[1], options, &handle);
-    context_end_call(context, thread);
-    return finish_submit(status, ticket, handle, options->stream, cargo);
+    return submit(&(Request){.items = sides, .options = options}, cargo);
 }
 
 PyObject *context_copy(Context *context, PyObject *const *args, Py_ssize_t count, PyObject *names)
@@ -418,17 +444,8 @@ static PyObject *submit_spans(Context *context, PyObject *const *values, SpanSid
     if (!parse_options(context, values, device, &options)) {
         return NULL;
     }
-    PyObject *ticket = make_room(context) ? ticket_new() : NULL;
-    if (!ticket) {
-        return NULL;
-    }
-    kvf_ticket *handle = NULL;
-    PyThreadState *thread = context_begin_call(context);
-    kvf_status status = kvf_copy_spans(context->handle, &sides[0].spans, &sides[1].spans,
-                                       sizes->data, sizes->count, &options, &handle);
-    context_end_call(context, thread);
-    Cargo cargo = {.context = context, .objects = {values[KEEP]}};
-    return finish_submit(status, ticket, handle, options.stream, &cargo);
+    return submit(&(Request){NULL, &sides[0].spans, &sides[1].spans, sizes, &options},
+                  &(Cargo){.context = context, .objects = {values[KEEP]}});
 }
 
 PyObject *context_copy_spans(Context *context, PyObject *const *args, Py_ssize_t count,

@@ -13,13 +13,13 @@ static void link_pool(Pool *pool)
 }
 
 /* Another thread may free `pool` as soon as the interpreter lock is released. */
-void pool_release(Pool *pool)
+bool pool_release(Pool *pool, bool interruptible)
 {
     Context *context = pool->context;
     kvf_pool handle = pool->handle;
     PyObject *owner = pool->owner;
     if (!handle) {
-        return;
+        return true;
     }
     pool->handle = 0;
     pool->owner = NULL;
@@ -27,13 +27,13 @@ void pool_release(Pool *pool)
     if (pool->next) {
         pool->next->link = pool->link;
     }
-    if (context->forks == fork_count) {
-        PyThreadState *thread = context_begin_call(context);
-        kvf_pool_close(context->handle, handle);
-        context_end_call(context, thread);
+    if (context->forks != fork_count) {
+        Py_XDECREF(owner);
+        return true;
     }
-    Py_XDECREF(owner);
-    context_destroy_if_unused(context);
+    return close_handle(context, context->handle, handle, owner,
+                        interruptible && pool->slow_to_close) &&
+           context_destroy_if_unused(context, interruptible);
 }
 
 static bool check_open(const Pool *pool)
@@ -47,24 +47,27 @@ static bool check_open(const Pool *pool)
 static bool open_pool(Pool *pool, const kvf_pool_desc *desc, bool wraps)
 {
     Context *context = pool->context;
-    tickets_sweep();
+    pool->slow_to_close = wraps ? desc->flags & KVF_POOL_PIN : desc->place != KVF_FILE;
+    /* A pool that takes memory, or files, may need what a finished copy still holds. */
+    (pool->slow_to_close || !wraps ? tickets_sweep : tickets_sweep_oldest)();
     if (!context_check_open(context)) {
         return false;
     }
     kvf_pool_info info = {.size = sizeof info};
-    PyThreadState *thread = context_begin_call(context);
-    kvf_status status =
-        (wraps ? kvf_pool_wrap : kvf_pool_create)(context->handle, desc, &pool->handle);
-    if (status == KVF_OK) {
-        status = kvf_pool_query(context->handle, pool->handle, &info);
-    }
-    context_end_call(context, thread);
+    kvf_status status;
+    do {
+        PyThreadState *thread = begin_interruptible_call(context);
+        status = (wraps ? kvf_pool_wrap : kvf_pool_create)(context->handle, desc, &pool->handle);
+        if (status == KVF_OK) {
+            status = kvf_pool_query(context->handle, pool->handle, &info);
+        }
+        end_interruptible_call(context, thread);
+    } while (status == KVF_ERROR_INTERRUPTED && resume_after_signal(context));
     if (pool->handle) {
         link_pool(pool);
     }
     pool->device = desc->place == KVF_DEVICE ? info.device : -1;
-    pool->slow_to_close = wraps ? desc->flags & KVF_POOL_PIN : desc->place != KVF_FILE;
-    return succeeded(status);
+    return status != KVF_ERROR_INTERRUPTED && succeeded(status);
 }
 
 /* (context, wraps, place, device, items, planes as bytes, flags, initial items, packed, paths,
@@ -109,7 +112,7 @@ static PyObject *pool_make(PyTypeObject *type, PyObject *args)
 
 static void pool_dealloc(Pool *pool)
 {
-    pool_release(pool);
+    pool_release(pool, false);
     Py_XDECREF(pool->owner);
     Py_DECREF(pool->context);
     free_object((PyObject *)pool);
@@ -118,13 +121,8 @@ static void pool_dealloc(Pool *pool)
 static PyObject *pool_close(Pool *pool, PyObject *Py_UNUSED(args))
 {
     pool->closed = true;
-    if (!wait_until_below(&pool->in_flight, 1)) {
-        return NULL;
-    }
-    if (!pool->views) {
-        pool_release(pool);
-    }
-    return none_if(log_deliver());
+    return none_if((!pool->in_flight || wait_until_below(&pool->in_flight, 1)) &&
+                   (pool->views || pool_release(pool, true)) && log_deliver());
 }
 
 static PyObject *pool_info(Pool *pool, PyObject *Py_UNUSED(args))
@@ -150,7 +148,7 @@ static void end_lease(PyObject *lease)
 {
     Pool *pool = PyCapsule_GetPointer(lease, NULL);
     if (--pool->views == 0 && pool->closed && !pool->in_flight) {
-        pool_release(pool);
+        pool_release(pool, false);
     }
     Py_DECREF(pool);
 }

@@ -150,12 +150,42 @@ static void sweep(bool may_stall)
     sweep_at = 2 * listed + FEWEST_TO_SWEEP;
 }
 
-void tickets_sweep(void)
+/* Short lists are swept whole, and long ones whole only now and then. */
+static void sweep_oldest(bool may_stall)
 {
-    sweep(true);
+    if (listed <= FEWEST_TO_SWEEP || listed >= sweep_at) {
+        sweep(may_stall);
+        return;
+    }
+    for (bool finished = true; oldest && finished;) {
+        Poll poll = {(Ticket *)Py_NewRef((PyObject *)oldest), false};
+        poll_all(&poll, 1, false);
+        finished = poll.finished;
+        if (finished) {
+            unlist(poll.ticket, may_stall);
+        }
+        Py_DECREF(poll.ticket);
+    }
+}
+
+static void drop_leftovers(void)
+{
     if (PyList_Size(leftovers) > 0) {
         PyList_SetSlice(leftovers, 0, PY_SSIZE_T_MAX, NULL);
     }
+    closes_sweep();
+}
+
+void tickets_sweep(void)
+{
+    sweep(true);
+    drop_leftovers();
+}
+
+void tickets_sweep_oldest(void)
+{
+    sweep_oldest(true);
+    drop_leftovers();
 }
 
 void tickets_sweep_lightly(void)
@@ -247,13 +277,10 @@ static PyObject *raise_failure(Ticket *ticket, kvf_status status)
     return NULL;
 }
 
-static PyObject *ticket_wait(Ticket *ticket, PyObject *args, PyObject *keywords)
+static PyObject *wait_for(Ticket *ticket, PyObject *timeout)
 {
-    static char *names[] = {"timeout", NULL};
-    PyObject *timeout = Py_None;
     int64_t deadline;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|O:wait", names, &timeout) ||
-        !parse_deadline(timeout, &deadline) || !check_not_inherited(ticket)) {
+    if (!parse_deadline(timeout, &deadline) || !check_not_inherited(ticket)) {
         return NULL;
     }
     kvf_status status;
@@ -266,8 +293,24 @@ static PyObject *ticket_wait(Ticket *ticket, PyObject *args, PyObject *keywords)
         return NULL;
     }
     unlist(ticket, false);
-    sweep(false);
+    sweep_oldest(false);
     return status == KVF_OK ? none_if(log_deliver()) : raise_failure(ticket, status);
+}
+
+static PyObject *ticket_wait(Ticket *ticket, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"timeout", NULL};
+    PyObject *timeout = Py_None;
+    return PyArg_ParseTupleAndKeywords(args, keywords, "|O:wait", names, &timeout)
+               ? wait_for(ticket, timeout)
+               : NULL;
+}
+
+bool ticket_wait_forever(PyObject *object)
+{
+    PyObject *result = wait_for((Ticket *)object, Py_None);
+    Py_XDECREF(result);
+    return result != NULL;
 }
 
 typedef enum Field { DONE, FAILED, ROUTE, REASON, IO, BYTES } Field;

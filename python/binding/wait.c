@@ -3,9 +3,9 @@
 
 #include <time.h>
 
-enum { SLICE_NS = 50000000, FIRST_NAP_NS = 50000, LONGEST_NAP_NS = 3200000 };
+enum { FIRST_NAP_NS = 50000, LONGEST_NAP_NS = 3200000 };
 
-static int64_t now(void)
+int64_t monotonic_now(void)
 {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -23,14 +23,14 @@ bool parse_deadline(PyObject *timeout, int64_t *deadline)
         return fail_argument("timeout", "None or 0 or more seconds", timeout);
     }
     if (seconds < 1e9) {
-        *deadline = now() + (int64_t)(seconds * 1e9);
+        *deadline = monotonic_now() + (int64_t)(seconds * 1e9);
     }
     return true;
 }
 
 int64_t next_slice(int64_t deadline)
 {
-    int64_t left = deadline - now();
+    int64_t left = deadline - monotonic_now();
     return left < 0 ? 0 : left < SLICE_NS ? left : SLICE_NS;
 }
 
@@ -39,7 +39,7 @@ bool keep_waiting(int64_t deadline, PyObject *timeout)
     if (PyErr_CheckSignals() != 0 || !log_deliver()) {
         return false;
     }
-    if (now() >= deadline) {
+    if (monotonic_now() >= deadline) {
         return fail(KVF_PENDING, "still copying after %S s; the work goes on", timeout);
     }
     return true;

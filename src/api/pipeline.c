@@ -7,8 +7,24 @@
 #define MIN_HOST_FRAME_BYTES KVF_MIB
 #define MIN_DEVICE_FRAME_BYTES (8 * KVF_MIB)
 #define FRAME_UNIT (4 * KVF_KIB)
+/* A little under what the driver queues on one stream. */
+#define MAX_BACKLOG 960
 
 #define ACCEL(call, ...) feed->device->accel->ops->call(feed->device->accel, __VA_ARGS__)
+
+/* A call that blocks on the driver's full queue cannot be interrupted, so the wait is here. */
+static kvf_status wait_for_queue(const kvf_job *job)
+{
+    if (job->context->settings.interrupt == NULL) {
+        return KVF_OK;
+    }
+    for (int64_t since = kvf_now();; kvf_pause(since, 0)) {
+        KVF_TRY(kvf_context_check_interrupt(job->context));
+        if (job->lane->backlog < MAX_BACKLOG) {
+            return KVF_OK;
+        }
+    }
+}
 
 kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_share)
 {
@@ -26,6 +42,7 @@ kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_shar
                             .frame_bytes = kvf_min(wanted, room)};
     if (place == KVF_HOST) {
         feed->host_alias = job->lane->pinned.alias;
+        KVF_TRY(job->lane->backlog >= MAX_BACKLOG ? wait_for_queue(job) : KVF_OK);
     }
     kvf_chunker frames;
     kvf_chunker_init(&frames, &job->request, kvf_chunk_whole(&job->request),
@@ -46,9 +63,11 @@ static kvf_flag flag_of(const kvf_feed *feed, _Atomic uint32_t *word)
 static kvf_status note(const kvf_feed *feed, kvf_status status)
 {
     if (status != KVF_OK) {
-        kvf_job_fail_all(feed->job, kvf_device_note(feed->device, status), 0);
-        if (feed->job->work != NULL) {
-            kvf_work_cancel(feed->job->work, feed->frames_read);
+        kvf_job *job = feed->job;
+        job->submit_status = status;
+        kvf_job_fail_all(job, kvf_device_note(feed->device, status), 0);
+        if (job->work != NULL) {
+            kvf_work_cancel(job->work, job->request.far == KVF_SRC ? feed->frames_enqueued : 0);
         }
     }
     return status;
@@ -99,12 +118,12 @@ static kvf_status far_hop(kvf_feed *feed, kvf_chunk frame, uint32_t index, void 
 static kvf_status pass_host_ring(kvf_feed *feed, kvf_chunk frame, uint32_t index, void *stream)
 {
     kvf_record *record = feed->job->record;
-    bool loads = feed->job->request.far == KVF_SRC;
-    uint32_t lead = loads ? 0 : feed->ring.slots;
+    uint32_t lead = feed->job->request.far == KVF_SRC ? 0 : feed->ring.slots;
     if (index >= lead) {
         KVF_TRY(ACCEL(park, flag_of(feed, &record->released), index - lead + 1, stream));
     }
-    feed->frames_read += loads;
+    feed->frames_enqueued++;
+    feed->job->lane->backlog += KVF_OPERATIONS_PER_FRAME;
     KVF_TRY(near_hop(feed, frame, index, stream));
     return ACCEL(signal, flag_of(feed, &record->reached), index + 2, stream);
 }
@@ -145,6 +164,8 @@ static kvf_status pass_frames(kvf_feed *feed, void *stream)
                      feed->ring.frame_bytes);
     kvf_chunk frame;
     for (uint32_t index = 0; kvf_chunker_next(&frames, &frame); index++) {
+        /* A copy that is cut short still runs, so somebody must hold a ticket to it. */
+        KVF_TRY(index > 0 && feed->ticket != NULL ? wait_for_queue(job) : KVF_OK);
         KVF_TRY((on_host ? pass_host_ring : pass_device_ring)(feed, frame, index, stream));
     }
     return KVF_OK;
@@ -155,6 +176,9 @@ static void through_ring(kvf_feed *feed, void *stream)
     kvf_lane *lane = feed->job->lane;
     pthread_mutex_lock(&lane->enqueuing);
     bool failed = note(feed, pass_frames(feed, stream)) != KVF_OK;
+    if (feed->ring_place == KVF_HOST) {
+        lane->backlog += kvf_ring_operations(&feed->ring, feed->frames_enqueued);
+    }
     if (failed && lane->used) {
         /* The wait for the lane's last user may be what failed, and its event is about to go. */
         note(feed, ACCEL(event_wait, lane->idle, stream));
@@ -239,5 +263,4 @@ void kvf_pipeline_enqueue(kvf_feed *feed)
         !feed->device->lost) {
         job->record->done = 1;
     }
-    atomic_store_explicit(&job->enqueuing, false, memory_order_release);
 }

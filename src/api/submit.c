@@ -196,13 +196,26 @@ static kvf_status prepare(kvf_feed *feed)
                                                    : kvf_lists_prepare(feed);
 }
 
+static void give_ticket(kvf_job *job, kvf_ticket **ticket)
+{
+    job->context->holders++;
+    job->ticketed = true;
+    *ticket = job;
+}
+
 static void hand_out(kvf_job *job, kvf_ticket **ticket)
 {
     kvf_count(job->context, KVF_COUNT_COPIES, 1);
     if (ticket != NULL) {
-        job->context->holders++;
-        job->ticketed = true;
-        *ticket = job;
+        give_ticket(job, ticket);
+    }
+}
+
+/* The job may be gone as soon as it is let run, so its failure is kept before that. */
+static void keep_early_failure(kvf_feed *feed)
+{
+    if (feed->ticket == NULL && feed->job->submit_status != KVF_OK) {
+        give_ticket(feed->job, &feed->stand_in);
     }
 }
 
@@ -221,9 +234,12 @@ static void start(kvf_feed *feed)
     }
     kvf_log(context, KVF_LOG_DEBUG, "%" PRIu64 " bytes take the %s route: %s", job->request.bytes,
             kvf_route_name(job->plan.route), job->plan.reason);
-    kvf_job_admit(job);
     if (feed->device != NULL) {
         kvf_pipeline_enqueue(feed);
+    }
+    keep_early_failure(feed);
+    if (feed->device != NULL) {
+        atomic_store_explicit(&job->enqueuing, false, memory_order_release);
     } else if (!kvf_turn_is_now(job)) {
         return;
     } else if (job->plan.route == KVF_ROUTE_CPU && job->request.bytes <= MAX_INLINE_BYTES) {
@@ -233,13 +249,13 @@ static void start(kvf_feed *feed)
     }
 }
 
-static kvf_status route(kvf_job *job, kvf_ticket **ticket)
+static kvf_status route(kvf_job *job, kvf_ticket **ticket, kvf_ticket **stand_in)
 {
     KVF_TRY(kvf_request_arrange(&job->request));
     KVF_TRY(kvf_request_check_overlap(&job->request));
     kvf_probe probe;
     kvf_probe_init(&probe, job->context->accel, true);
-    kvf_feed feed = {.job = job, .probe = &probe};
+    kvf_feed feed = {.job = job, .probe = &probe, .ticket = ticket};
     void *previous = NULL;
     if (needs_stream(job)) {
         feed.stream = job->options.stream != KVF_NULL_STREAM ? job->options.stream : NULL;
@@ -248,9 +264,11 @@ static kvf_status route(kvf_job *job, kvf_ticket **ticket)
         job->device = feed.device;
     }
     kvf_status status = prepare(&feed);
+    status = status == KVF_OK ? kvf_job_admit(job) : status;
     if (status == KVF_OK) {
         hand_out(job, ticket);
         start(&feed);
+        *stand_in = feed.stand_in;
     }
     if (feed.device != NULL) {
         kvf_device_note(feed.device, status);
@@ -267,10 +285,14 @@ static kvf_status submit(kvf_job *job, kvf_status status, kvf_ticket **ticket)
         kvf_job_discard(job);
         return KVF_OK;
     }
-    status = status == KVF_OK ? route(job, ticket) : status;
+    kvf_ticket *stand_in = NULL;
+    status = status == KVF_OK ? route(job, ticket, &stand_in) : status;
     if (status != KVF_OK) {
         kvf_count(context, KVF_COUNT_REFUSED, 1);
         kvf_job_discard(job);
+    } else if (stand_in != NULL) {
+        status = kvf_ticket_wait(stand_in, KVF_FOREVER);
+        kvf_ticket_release(stand_in);
     }
     return status;
 }

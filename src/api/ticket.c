@@ -26,6 +26,15 @@ kvf_status kvf_ticket_wait(kvf_ticket *ticket, int64_t timeout_ns)
     return kvf_fail_os(failures->status, failures->os_error, "%s", failures->message);
 }
 
+kvf_status kvf_ticket_submit_status(kvf_ticket *ticket)
+{
+    KVF_TRY(check(ticket));
+    kvf_status status = ticket->submit_status;
+    return status == KVF_OK ? KVF_OK
+                            : kvf_fail(status, "the copy failed as it was submitted: %s",
+                                       kvf_status_name(status));
+}
+
 static kvf_status list_failures(kvf_ticket *ticket)
 {
     kvf_failures *failures = &ticket->failures;

@@ -41,6 +41,14 @@ kvf_status kvf_context_check(const kvf_context *context)
     return KVF_OK;
 }
 
+kvf_status kvf_context_check_interrupt(const kvf_context *context)
+{
+    const kvf_context_desc *settings = &context->settings;
+    return settings->interrupt != NULL && settings->interrupt(settings->interrupt_user) != 0
+               ? kvf_fail(KVF_ERROR_INTERRUPTED, "the call was interrupted")
+               : KVF_OK;
+}
+
 kvf_status kvf_io_transfer(kvf_context *context, const kvf_io_op *op, kvf_io_buffer *bounce,
                            int *os_error)
 {

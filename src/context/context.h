@@ -62,6 +62,9 @@ struct kvf_context {
 /* Refuses NULL, and the parent's context in a child. */
 kvf_status kvf_context_check(const kvf_context *context);
 
+/* For the thread of a public call that takes long. It must not hold the context's lock. */
+kvf_status kvf_context_check_interrupt(const kvf_context *context);
+
 void kvf_log(kvf_context *context, kvf_log_level level, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 

@@ -24,7 +24,7 @@ kvf_status kvf_map_near(kvf_device *device, uint64_t bytes, kvf_range *range, in
 static kvf_status pin_own(kvf_device *device, kvf_pinned *pinned)
 {
     kvf_accel *accel = device->accel;
-    kvf_memory_touch(pinned->range, device->context->settings.cpu_threads);
+    kvf_memory_touch(pinned->range, device->context->settings.cpu_threads, NULL, NULL);
     KVF_TRY(accel->ops->pin(accel, pinned->range));
     pinned->registered = true;
     kvf_region region = accel->ops->locate(accel, pinned->range.start, true);
@@ -110,10 +110,13 @@ static kvf_status pin_front(kvf_device *device, kvf_pins *pins, kvf_range *range
     return KVF_OK;
 }
 
-kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range)
+kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range,
+                        kvf_progress_fn progress)
 {
-    kvf_memory_touch(range, device->context->settings.cpu_threads);
+    kvf_context *context = device->context;
+    KVF_TRY(kvf_memory_touch(range, context->settings.cpu_threads, progress, context));
     while (range.start < range.end) {
+        KVF_TRY(progress != NULL ? progress(context, 0) : KVF_OK);
         kvf_region region = device->accel->ops->locate(device->accel, range.start, true);
         if (region.kind == KVF_PAGEABLE) {
             KVF_TRY(pin_front(device, pins, &range));

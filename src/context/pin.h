@@ -3,6 +3,7 @@
 #define KVF_CONTEXT_PIN_H
 
 #include "context/context.h"
+#include "host/memory.h"
 
 /* Our own memory, in one registration. */
 typedef struct kvf_pinned {
@@ -25,8 +26,10 @@ typedef struct kvf_pins {
     size_t count;
 } kvf_pins;
 
-/* Pins, in bounded chunks, whatever of the range is not pinned yet. */
-kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range);
+/* Pins, in bounded chunks, whatever of the range is not pinned yet. `progress` may be NULL. It gets
+ * the context, and the bytes that are not resident yet. */
+kvf_status kvf_pins_add(kvf_device *device, kvf_pins *pins, kvf_range range,
+                        kvf_progress_fn progress);
 /* Moves the registrations that lie within the range, as far as memory allows. */
 void kvf_pins_hand_over(kvf_pins *to, kvf_pins *from, kvf_range within);
 void kvf_pins_undo(kvf_device *device, kvf_pins *pins);

@@ -24,7 +24,8 @@ const char *kvf_status_name(kvf_status status)
                                         "graph capture",
                                         "forked",
                                         "damaged data",
-                                        "miss"};
+                                        "miss",
+                                        "interrupted"};
     return NAME_OF(names, status);
 }
 

@@ -19,6 +19,7 @@
 #define HUGE_PAGE_BYTES (2 * KVF_MIB)
 #define TOUCH_STEP_BYTES (4 * KVF_MIB)
 #define MAX_TOUCH_THREADS 32
+#define PROGRESS_NS (50 * KVF_MILLISECOND)
 #define MAX_NODES 1024
 
 uint64_t kvf_page_bytes(void)
@@ -42,7 +43,17 @@ kvf_status kvf_memory_map(uint64_t bytes, bool huge_pages, kvf_range *range)
     kvf_memory_unmap((kvf_range){start + bytes, first + bytes + slack});
     madvise(kvf_pointer(start), bytes, slack != 0 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     *range = (kvf_range){start, start + bytes};
+    kvf_memory_exclude_from_dumps(*range);
     return KVF_OK;
+}
+
+void kvf_memory_exclude_from_dumps(kvf_range range)
+{
+    uint64_t start = kvf_round_up(range.start, kvf_page_bytes());
+    uint64_t end = kvf_round_down(range.end, kvf_page_bytes());
+    if (start < end) {
+        madvise(kvf_pointer(start), end - start, MADV_DONTDUMP);
+    }
 }
 
 void kvf_memory_unmap(kvf_range range)
@@ -90,31 +101,44 @@ static void touch_step(uint64_t start, uint64_t end)
     }
 }
 
-static void *touch(void *argument)
+static bool touch_next(touch_state *shared)
 {
-    touch_state *state = argument;
-    for (;;) {
-        uint64_t start = atomic_fetch_add(&state->next, TOUCH_STEP_BYTES);
-        if (start >= state->end) {
-            return NULL;
-        }
-        touch_step(start, kvf_min(start + TOUCH_STEP_BYTES, state->end));
+    uint64_t start = atomic_fetch_add(&shared->next, TOUCH_STEP_BYTES);
+    if (start < shared->end) {
+        touch_step(start, kvf_min(start + TOUCH_STEP_BYTES, shared->end));
     }
+    return start < shared->end;
 }
 
-void kvf_memory_touch(kvf_range range, uint32_t threads)
+static void *touch(void *shared)
 {
-    touch_state state = {range.start, range.end};
+    while (touch_next(shared)) {
+    }
+    return NULL;
+}
+
+kvf_status kvf_memory_touch(kvf_range range, uint32_t threads, kvf_progress_fn progress,
+                            void *state)
+{
+    touch_state shared = {range.start, range.end};
     pthread_t helpers[MAX_TOUCH_THREADS];
     uint64_t steps = kvf_divide_up(range.end - range.start, TOUCH_STEP_BYTES);
     uint64_t wanted = kvf_min(kvf_min(threads, steps), MAX_TOUCH_THREADS);
     uint64_t started = 0;
     while (started + 1 < wanted &&
-           kvf_thread_start(&helpers[started], "kvf-touch", touch, &state) == KVF_OK) {
+           kvf_thread_start(&helpers[started], "kvf-touch", touch, &shared) == KVF_OK) {
         started++;
     }
-    touch(&state);
+    kvf_status status = KVF_OK;
+    for (int64_t reported = kvf_now(); status == KVF_OK && touch_next(&shared);) {
+        if (progress != NULL && kvf_now() - reported >= PROGRESS_NS) {
+            status = progress(state, range.end - kvf_min(shared.next, range.end));
+            reported = kvf_now();
+        }
+    }
+    shared.next = range.end;
     while (started > 0) {
         pthread_join(helpers[--started], NULL);
     }
+    return status;
 }

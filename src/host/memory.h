@@ -11,11 +11,18 @@ uint64_t kvf_page_bytes(void);
 kvf_status kvf_memory_map(uint64_t bytes, bool huge_pages, kvf_range *range);
 void kvf_memory_unmap(kvf_range range);
 
+/* Keeps users' KV, and its sheer size, out of core dumps. kvf_memory_map does so by itself. */
+void kvf_memory_exclude_from_dumps(kvf_range range);
+
 /* False where the kernel or the container forbids it. */
 bool kvf_memory_prefer_node(kvf_range range, int node);
 
+/* Runs now and then on the calling thread. Any status but KVF_OK ends the work. */
+typedef kvf_status (*kvf_progress_fn)(void *state, uint64_t bytes_left);
+
 /* Makes the pages resident without changing a byte, so copies may be using them. Left to the
  * driver, this happens on one thread and under a lock that the whole host shares. */
-void kvf_memory_touch(kvf_range range, uint32_t threads);
+kvf_status kvf_memory_touch(kvf_range range, uint32_t threads, kvf_progress_fn progress,
+                            void *state);
 
 #endif

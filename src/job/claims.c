@@ -53,6 +53,7 @@ static kvf_status keep_files(kvf_context *context, kvf_side *side)
     for (uint32_t i = 0; i < side->file_count; i++) {
         int error = kvf_file_keep(&side->files[i]);
         for (int64_t since = kvf_now(), more = true; error == EMFILE && more;) {
+            KVF_TRY(kvf_context_check_interrupt(context));
             more = kvf_jobs_make_room(context, since);
             error = kvf_file_keep(&side->files[i]);
         }
@@ -66,6 +67,11 @@ static kvf_status keep_files(kvf_context *context, kvf_side *side)
 
 kvf_status kvf_job_keep_files(kvf_job *job)
 {
+    for (const kvf_side *side = job->request.sides; side < job->request.sides + KVF_SIDES; side++) {
+        for (uint32_t i = 0; i < side->file_count; i++) {
+            job->submit_status = side->files[i].error != 0 ? KVF_ERROR_IO : job->submit_status;
+        }
+    }
     KVF_TRY(keep_files(job->context, &job->request.sides[KVF_DST]));
     return keep_files(job->context, &job->request.sides[KVF_SRC]);
 }

@@ -42,7 +42,8 @@ void kvf_job_forget(kvf_job *job)
 {
     kvf_context *context = job->context;
     kvf_failures *failures = &job->failures;
-    if (failures->status != KVF_OK && !job->error_read && context->sticky_status == KVF_OK) {
+    bool is_news = failures->status != KVF_OK && failures->status != KVF_ERROR_INTERRUPTED;
+    if (is_news && !job->error_read && context->sticky_status == KVF_OK) {
         context->sticky_status = failures->status;
         context->sticky_os_error = failures->os_error;
         snprintf(context->sticky_message, sizeof context->sticky_message, "%s", failures->message);
@@ -187,13 +188,14 @@ bool kvf_jobs_make_room(kvf_context *context, int64_t since)
     return any;
 }
 
-void kvf_job_admit(kvf_job *job)
+kvf_status kvf_job_admit(kvf_job *job)
 {
     kvf_context *context = job->context;
     pthread_mutex_lock(&context->lock);
     reap(context, false);
     for (int64_t since = 0; context->free_slot_count == 0;) {
         pthread_mutex_unlock(&context->lock);
+        KVF_TRY(kvf_context_check_interrupt(context));
         since = since != 0 ? since : kvf_now();
         kvf_jobs_make_room(context, since);
         pthread_mutex_lock(&context->lock);
@@ -212,6 +214,7 @@ void kvf_job_admit(kvf_job *job)
     TAILQ_INSERT_TAIL(&context->jobs, job, link);
     kvf_count(context, KVF_COUNT_IN_FLIGHT, 1);
     pthread_mutex_unlock(&context->lock);
+    return KVF_OK;
 }
 
 void kvf_job_work_ended(kvf_job *job)

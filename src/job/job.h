@@ -28,6 +28,7 @@ struct kvf_ticket {
     kvf_request request; /* only its counts outlive retirement */
     kvf_plan plan;
     kvf_io io;
+    kvf_status submit_status; /* a failure that the submitting thread already knows of */
 
     /* What a copy on a stream holds. */
     kvf_device *device; /* NULL: no stream */
@@ -61,8 +62,9 @@ kvf_status kvf_job_create(kvf_context *context, kvf_job **job);
 /* Ends a job that was never admitted: it was refused, or is empty. */
 void kvf_job_discard(kvf_job *job);
 
-/* Gives the job a slot, waiting for one if need be. From here on it is retired, not discarded. */
-void kvf_job_admit(kvf_job *job);
+/* Gives the job a slot, waiting for one if need be. From here on it is retired, not discarded,
+ * unless that wait is interrupted. */
+kvf_status kvf_job_admit(kvf_job *job);
 
 /* Any thread. The cause is that thread's last error. */
 void kvf_job_fail(kvf_job *job, uint32_t position, kvf_status status, int os_error);

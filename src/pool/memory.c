@@ -91,11 +91,19 @@ static uint64_t pinned_end(const kvf_pool_state *pool)
     return pool->pins.count > 0 ? pool->pins.ranges[pool->pins.count - 1].end : pool->memory.start;
 }
 
-static kvf_status pin_more(kvf_pool_state *pool, kvf_device *device, uint64_t bytes)
+/* Ranks that start together each find room at first, and then take it from one another. */
+static kvf_status check_progress(void *context, uint64_t bytes_left)
+{
+    KVF_TRY(kvf_context_check_interrupt(context));
+    return bytes_left > 0 ? kvf_memory_check_room(bytes_left) : KVF_OK;
+}
+
+static kvf_status pin_more(kvf_pool_state *pool, kvf_device *device, uint64_t bytes,
+                           kvf_progress_fn progress)
 {
     uint64_t start = pinned_end(pool);
     uint64_t end = kvf_min(kvf_round_up(start + bytes, kvf_page_bytes()), pool->memory.end);
-    return kvf_pins_add(device, &pool->pins, (kvf_range){start, end});
+    return kvf_pins_add(device, &pool->pins, (kvf_range){start, end}, progress);
 }
 
 static void publish_pinned_items(kvf_pool_state *pool)
@@ -112,7 +120,10 @@ static void *grow(void *state)
     kvf_status status = kvf_device_enter(pool->context, pool->device, &device, &previous);
     while (status == KVF_OK && pool->growing && pinned_end(pool) < pool->memory.end) {
         uint64_t before = pinned_end(pool);
-        status = pin_more(pool, device, pool->context->settings.pin_chunk_bytes);
+        uint64_t bytes =
+            kvf_min(pool->context->settings.pin_chunk_bytes, pool->memory.end - before);
+        status = kvf_memory_check_room(bytes);
+        status = status == KVF_OK ? pin_more(pool, device, bytes, NULL) : status;
         if (status == KVF_OK && pinned_end(pool) == before) {
             status = kvf_fail(KVF_ERROR_DRIVER, "something else has pinned the pool's memory");
         }
@@ -133,7 +144,8 @@ static kvf_status allocate_pinned(kvf_pool_state *pool, kvf_device *device,
 {
     bool grows = (desc->flags & KVF_POOL_GROW) != 0;
     KVF_TRY(kvf_map_near(device, desc->items * item_bytes, &pool->memory, &pool->numa_node));
-    KVF_TRY(pin_more(pool, device, (grows ? desc->initial_items : desc->items) * item_bytes));
+    KVF_TRY(pin_more(pool, device, (grows ? desc->initial_items : desc->items) * item_bytes,
+                     check_progress));
     pool->capacity = desc->items;
     publish_pinned_items(pool);
     if (grows && pinned_end(pool) < pool->memory.end) {
@@ -184,9 +196,9 @@ static kvf_status allocate_plain(kvf_pool_state *pool, const kvf_pool_desc *desc
     bool huge_pages = (settings->flags & KVF_CONTEXT_NO_HUGE_PAGES) == 0;
     KVF_TRY(kvf_memory_map(desc->items * item_bytes, huge_pages, &pool->memory));
     uint64_t items = (desc->flags & KVF_POOL_GROW) != 0 ? desc->initial_items : desc->items;
-    kvf_memory_touch((kvf_range){pool->memory.start, pool->memory.start + items * item_bytes},
-                     settings->cpu_threads);
-    return KVF_OK;
+    return kvf_memory_touch(
+        (kvf_range){pool->memory.start, pool->memory.start + items * item_bytes},
+        settings->cpu_threads, check_progress, pool->context);
 }
 
 kvf_status kvf_pool_allocate(kvf_pool_state *pool, const kvf_pool_desc *desc, uint64_t item_bytes)

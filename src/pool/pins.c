@@ -32,10 +32,16 @@ static kvf_range next_stretch(const kvf_layout *layout, size_t *index)
     return stretch;
 }
 
-static kvf_status pin_extents(kvf_pool_state *pool, kvf_device *device)
+static kvf_status check_interrupt(void *context, uint64_t bytes_left)
+{
+    (void)bytes_left;
+    return kvf_context_check_interrupt(context);
+}
+
+static kvf_status pin_extents(kvf_pool_state *pool, kvf_device *device, kvf_progress_fn progress)
 {
     for (size_t index = 0; index < pool->layout.extent_count;) {
-        KVF_TRY(kvf_pins_add(device, &pool->pins, next_stretch(&pool->layout, &index)));
+        KVF_TRY(kvf_pins_add(device, &pool->pins, next_stretch(&pool->layout, &index), progress));
     }
     pool->pinned_items = pool->layout.items;
     return KVF_OK;
@@ -48,7 +54,7 @@ kvf_status kvf_pool_pin(kvf_pool_state *pool, kvf_device *device)
     pthread_mutex_lock(&pinning_lock);
     LIST_INSERT_HEAD(&pinning_pools, pool, pinning_link);
     pool->pins_borrowed = true;
-    kvf_status status = pin_extents(pool, device);
+    kvf_status status = pin_extents(pool, device, check_interrupt);
     pthread_mutex_unlock(&pinning_lock);
     return status;
 }
@@ -90,7 +96,7 @@ static void pin_again_and_resume(kvf_pool_state *pool)
     context->unpinnings++;
     kvf_status status = kvf_device_enter(context, pool->device, &device, &previous);
     if (status == KVF_OK) {
-        status = pin_extents(pool, device);
+        status = pin_extents(pool, device, NULL);
         kvf_device_leave(device, previous);
     }
     if (status != KVF_OK) {

@@ -56,7 +56,10 @@ static kvf_status hold_pools(kvf_request *request, kvf_context *context, const k
             sides[i].pool->users--;
             sides[i].pool = NULL;
         }
-        pthread_cond_wait(&context->changed, &context->lock);
+        kvf_condition_wait(&context->changed, &context->lock, kvf_deadline(50 * KVF_MILLISECOND));
+        pthread_mutex_unlock(&context->lock);
+        KVF_TRY(kvf_context_check_interrupt(context));
+        pthread_mutex_lock(&context->lock);
         status = hold_both(sides, context, lists);
     }
     pthread_mutex_unlock(&context->lock);

@@ -140,6 +140,7 @@ kvf_status kvf_lists_prepare(kvf_feed *feed)
     }
     kvf_status status = kvf_scratch_lease(feed->device, layout.end, &job->lease);
     for (int64_t since = status == KVF_PENDING ? kvf_now() : 0; status == KVF_PENDING;) {
+        KVF_TRY(kvf_context_check_interrupt(job->context));
         kvf_jobs_make_room(job->context, since);
         status = kvf_scratch_lease(feed->device, layout.end, &job->lease);
     }

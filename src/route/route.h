@@ -13,7 +13,9 @@ typedef struct kvf_feed {
 
     kvf_ring ring;
     kvf_place ring_place;
-    uint32_t frames_read; /* of a host ring: those that the stream has been told to load */
+    uint32_t frames_enqueued; /* in a host ring, whole or in part */
+    kvf_ticket **ticket;      /* the caller's, or NULL */
+    kvf_ticket *stand_in;     /* for a copy with no ticket that fails as it is submitted */
     uint64_t host_alias; /* of the host memory that kernels touch: the ring, or else the far side */
 
     /* Where a kernel finds each side's ids, and where workers do. */

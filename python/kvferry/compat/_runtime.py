@@ -19,14 +19,22 @@ _PIN_CHUNK_BYTES = 1 << 40
 _context: Context | None = None
 _lock = threading.Lock()
 _failures_seen = 0
+_unraised: list[Error] = []
 
 
 def _forget_parent() -> None:
     global _context, _lock
     _context, _lock = None, threading.Lock()
+    _unraised.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parent)
+
+
+def _open() -> Context:
+    made = Context(pin_chunk_bytes=_PIN_CHUNK_BYTES)
+    made._raise_at_submit()  # no engine reads a ticket
+    return made
 
 
 def context() -> Context:
@@ -34,8 +42,15 @@ def context() -> Context:
     global _context
     if _context is None:
         with _lock:
-            _context = _context or Context(pin_chunk_bytes=_PIN_CHUNK_BYTES)
+            _context = _context or _open()
     return _context
+
+
+def _take_unraised() -> list[Error]:
+    with _lock:
+        errors = _unraised[:]
+        del _unraised[: len(errors)]
+    return errors
 
 
 def synchronize(timeout: float | None = None) -> None:
@@ -52,33 +67,43 @@ def synchronize(timeout: float | None = None) -> None:
             errors.append(error)
             if timeout is not None or isinstance(error, InvalidError):  # that one would recur
                 break
-    if errors:
+    if errors := _take_unraised() + errors:
         raise errors[0]
 
 
 def wait_for_copies() -> None:
-    """For an engine's call that comes before a free. As a drop_in, it could raise and not wait."""
+    """For an engine's call that comes before a free."""
     try:
         synchronize()
     except Error as error:
         raise RuntimeError(f"an earlier copy failed: {error}") from error
 
 
-def raise_earlier_failure() -> None:
-    """Raise, once, the error of a copy that failed after its call returned. Never waits."""
+def _collect_failures() -> None:
+    """Move the error of a copy that failed after its call returned to `_unraised`. Never waits."""
     global _failures_seen
     count = failures()
-    if count == _failures_seen:
-        return
     try:
         synchronize(0)
     except WaitTimeoutError:
-        return  # the failed copy may be among those still running, so the next call looks again
+        pass  # the failed copy may be among those still running, so the next call looks again
     except Error as error:
+        _unraised.append(error)
+    else:
         _failures_seen = count
-        error.args = (f"an earlier copy failed, so this call did nothing: {error}",)
-        raise
-    _failures_seen = count
+
+
+def _call_after_failure(call: Callable[[], _Result]) -> _Result:
+    """The call does its work first. One that copies nothing has a result to keep, and so passes."""
+    _collect_failures()
+    if not _unraised:
+        return call()
+    copies = context().counters()["copies"]
+    result = call()
+    if context().counters()["copies"] > copies and (errors := _take_unraised()):
+        errors[0].args = (f"this call did its work, but an earlier copy failed: {errors[0]}",)
+        raise errors[0]
+    return result
 
 
 def drop_in(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -88,7 +113,7 @@ def drop_in(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
     def guarded(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         try:
             if failures() != _failures_seen:
-                raise_earlier_failure()
+                return _call_after_failure(functools.partial(call, *arguments, **keywords))
             return call(*arguments, **keywords)
         except Error as error:
             raise RuntimeError(f"{call.__name__}: {error}") from error

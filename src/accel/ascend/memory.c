@@ -6,6 +6,8 @@
 
 #include "core/sort.h"
 
+#include "host/memory.h"
+
 /* Long enough for a copy engine's full speed. */
 #define WINDOW_BYTES (2 * KVF_MIB)
 
@@ -150,6 +152,7 @@ kvf_status kvf_acl_allocate_pinned(kvf_acl_memory *memory, uint64_t bytes, kvf_r
     range->start = kvf_round_up(whole.start, KVF_ACL_PAGE_BYTES);
     range->end = range->start + bytes;
     memset(kvf_pointer(range->start), 0, bytes);
+    kvf_memory_exclude_from_dumps(*range);
     return KVF_OK;
 }
 

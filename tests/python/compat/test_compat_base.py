@@ -16,14 +16,14 @@ import torch
 import kvferry
 from driver import Driver
 from kvferry import Spans, compat
-from kvferry.compat import _runtime, lmcache, sglang, sglang_legacy, vllm, vllm_ascend
+from kvferry.compat import _runtime, lmcache, sglang, sglang_legacy, trtllm, vllm, vllm_ascend
 from kvferry.compat._blocks import has_accelerator
 from kvferry.compat._cache import Cache
 from kvferry.compat._engines import rebind, require_version
 from kvferry.plugins import sglang as sglang_plugin
 from kvferry.plugins import vllm as vllm_plugin
 from support import HERE, run_python
-from tensor_rig import assert_equal, noise, on_device, pinned
+from tensor_rig import assert_equal, kind, noise, on_device, pinned
 from test_fake_driver import FAKE
 
 IDS = torch.tensor([1])
@@ -54,10 +54,56 @@ def test_a_late_failure_is_raised_once_by_the_next_call(tmp_path, call_between):
     with pytest.raises(RuntimeError, match="an earlier copy failed") as raised:
         copy_row(src, dst)
     assert isinstance(raised.value.__cause__, kvferry.FileError)
-    assert not dst[1].any()
-    copy_row(src, dst)
     assert torch.equal(dst[1], src[1])
+    copy_row(src, dst)
     compat.synchronize()
+
+
+@pytest.mark.parametrize("by_synchronize", [False, True])
+def test_a_call_that_copies_nothing_keeps_its_result_after_a_failure(tmp_path, by_synchronize):
+    src, dst = noise(2, 8), noise(2, 8)
+    failed_copy(tmp_path)
+    params = vllm.build_params({"k": src}, {"k": dst}, None)
+    with pytest.raises(OSError if by_synchronize else RuntimeError, match="end of file"):
+        compat.synchronize() if by_synchronize else vllm.copy_blocks([0], [1], params)
+    compat.synchronize()
+
+
+def spans(dst, src):
+    return torch.tensor([[src.data_ptr()], [dst.data_ptr()], [src[0].nbytes]])
+
+
+LOADS = {
+    "vllm batch": lambda dst, src: vllm.swap_blocks_batch(*spans(dst, src)),
+    "vllm blocks": lambda dst, src: vllm.copy_blocks(
+        [0], [0], vllm.build_params({"k": src}, {"k": dst}, None)
+    ),
+    "vllm-ascend": lambda dst, src: vllm_ascend.swap_blocks_batch(*spans(dst, src), 0),
+    "sglang": lambda dst, src: sglang.transfer_kv_direct([src], [dst], IDS - 1, IDS - 1, 1),
+    "lmcache": lambda dst, src: lmcache.lmcache_memcpy_async(
+        dst.data_ptr(), src.data_ptr(), src[0].nbytes, 0, 0, 1
+    ),
+    "trtllm": lambda dst, src: trtllm.copy_host_to_device(
+        [trtllm.MemToMemTask(dst.data_ptr(), src.data_ptr())], src[0].nbytes, 0
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", LOADS)
+def test_a_copy_that_the_driver_refuses_is_raised_by_its_own_call(engine):
+    if kind() != "fake":
+        pytest.skip("only the fake driver refuses on request")
+    fail = ctypes.CDLL("libcuda.so.1").kvf_fake_fail
+    fail.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int]
+    src, dst = pinned(noise(2, 4096)), on_device(torch.zeros(2, 4096, dtype=torch.int16))
+    fail(b"cuMemcpyAsync", 1, 1, 999)
+    with pytest.raises(RuntimeError, match="999") as raised:
+        LOADS[engine](dst, src)
+    assert isinstance(raised.value.__cause__, kvferry.DriverError)
+    LOADS[engine](dst, src)
+    compat.synchronize()
+    assert_equal(dst[0], src[0])
 
 
 @pytest.mark.gpu

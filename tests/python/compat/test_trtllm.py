@@ -135,12 +135,13 @@ def test_the_end_of_the_file_reaches_synchronize_and_spares_the_next_task(tmp_pa
 
 
 @pytest.mark.parametrize("is_open", [True, False], ids=["read-only", "closed"])
-def test_a_failed_write_reaches_synchronize(tmp_path, is_open):
+def test_a_descriptor_that_cannot_be_written_fails_its_own_call(tmp_path, is_open):
     disk, host = Disk(tmp_path / "f", 64, os.O_RDONLY), Memory(pinned, 64)
     address = DiskAddress(disk.fd if is_open else 1 << 20, 0)
-    trtllm.copy_host_to_disk([HostToDiskTask(address, host.address(0))], 64, 0)
-    with pytest.raises(kvferry.FileError, match="cannot write"):
-        compat.synchronize()
+    with pytest.raises(RuntimeError, match="cannot write") as raised:
+        trtllm.copy_host_to_disk([HostToDiskTask(address, host.address(0))], 64, 0)
+    assert isinstance(raised.value.__cause__, kvferry.FileError)
+    compat.synchronize()
 
 
 def test_a_failure_is_logged_with_no_further_call_and_raised_by_the_next(tmp_path, caplog):
