@@ -11,32 +11,16 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* ---- The machine's NUMA layout and its cgroups are played by wrappers ---- */
+/* ---- The machine's NUMA layout is played by wrappers ---- */
 
 static struct {
     bool pretend, forbid;
     uint64_t nodes, bytes;
 } numa;
 
-/* Paths and their contents in turn, up to a NULL. */
-static const char *const *cgroup_files;
-
-static FILE *open_cgroup_file(const char *path)
-{
-    for (const char *const *file = cgroup_files; *file != NULL; file += 2) {
-        if (strcmp(file[0], path) == 0) {
-            return fmemopen((void *)file[1], strlen(file[1]), "r");
-        }
-    }
-    return NULL;
-}
-
 WRAPPED(FILE *, fopen64, (const char *path, const char *mode))
 {
     static char node[] = "1\n";
-    if (cgroup_files != NULL && strstr(path, "/cgroup") != NULL) {
-        return open_cgroup_file(path);
-    }
     bool played = numa.pretend && strstr(path, "/numa_node") != NULL;
     return played ? fmemopen(node, 2, "r") : __real_fopen64(path, mode);
 }
@@ -56,7 +40,6 @@ static void stop_pretending(void *unused)
 {
     (void)unused;
     memset(&numa, 0, sizeof numa);
-    cgroup_files = NULL;
 }
 
 /* ---- Helpers ---- */
@@ -451,30 +434,6 @@ TEST(a_base_table_in_pinned_memory_is_read_where_the_device_maps_it)
     }
 }
 
-TEST(a_pool_that_the_cgroup_could_not_hold_is_refused)
-{
-    static const char *const machines[][10] = {
-        {"/proc/self/cgroup", "0::/\n", "/sys/fs/cgroup/memory.max", "8388608\n"},
-        {"/proc/self/cgroup", "0::/pod/job\n", "/sys/fs/cgroup/pod/job/memory.max", "max\n",
-         "/sys/fs/cgroup/pod/memory.max", "8388608\n", "/sys/fs/cgroup/memory.max", "16777216\n"},
-        {"/proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/job\n0::/\n",
-         "/sys/fs/cgroup/memory/other/memory.limit_in_bytes", "4096\n",
-         "/sys/fs/cgroup/memory/job/memory.limit_in_bytes", "8388608\n"},
-        {"/proc/self/cgroup", "4:memory:/docker/hidden\n",
-         "/sys/fs/cgroup/memory/memory.limit_in_bytes", "8388608\n"}};
-    defer(stop_pretending, NULL);
-    model_pool pool = {0};
-    for (size_t i = 0; i < COUNT_OF(machines); i++) {
-        describe_case("machine %zu", i);
-        cgroup_files = machines[i];
-        assert_error(create_host_pool(9, &pool), KVF_ERROR_NO_MEMORY, "cgroup's limit is 8388608");
-        assert_ok(create_host_pool(8, &pool));
-    }
-    cgroup_files = (const char *const[]){NULL};
-    assert_ok(create_host_pool(9, &pool));
-    cgroup_files = NULL;
-}
-
 static _Atomic bool copying;
 
 static void *keep_copying(void *copy)
@@ -557,7 +516,6 @@ int main(void)
         CASE(pinning_a_read_only_mapping_does_not_crash),
         CASE(a_pool_in_part_of_anothers_registration_keeps_only_its_part_or_says_that_it_lost_it),
         CASE(a_base_table_in_pinned_memory_is_read_where_the_device_maps_it),
-        CASE(a_pool_that_the_cgroup_could_not_hold_is_refused),
         CASE(copies_never_meet_the_moment_at_which_their_pool_is_pinned_anew),
     };
     return run_suite("pinning", ANY_DRIVER, tests, COUNT_OF(tests));

@@ -1,5 +1,6 @@
 #include "host/limit.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -12,49 +13,124 @@
 
 #define NO_LIMIT UINT64_MAX
 
-static uint64_t read_limit(const char *path)
+static FILE *open_in(const char *folder, const char *name)
 {
-    FILE *file = fopen(path, "re");
+    char path[PATH_MAX + 128];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return fopen(path, "re");
+}
+
+/* The number at `index` in a file of one line. In place of a number it may say "max" or -1. */
+static uint64_t read_number(const char *folder, const char *name, int index)
+{
+    FILE *file = open_in(folder, name);
     if (file == NULL) {
         return NO_LIMIT;
     }
-    char text[32];
-    char *end = text;
-    uint64_t limit = fgets(text, sizeof text, file) != NULL ? strtoull(text, &end, 10) : 0;
+    char line[64];
+    char *text = fgets(line, sizeof line, file);
     fclose(file);
-    return end != text ? limit : NO_LIMIT; /* it may say "max" */
+    for (; index > 0; index--) {
+        strsep(&text, " ");
+    }
+    return text != NULL && isdigit((unsigned char)*text) ? strtoull(text, NULL, 10) : NO_LIMIT;
 }
 
-/* Every group above limits it too. In a container, only the top one may be there to read. */
-static uint64_t lowest_limit(const char *mount, char *group, const char *name)
+/* Adds up the lines that start with one of `keys`, which end at a NULL. The first must be there. */
+static uint64_t read_sum(const char *folder, const char *name, const char *const *keys)
+{
+    FILE *file = open_in(folder, name);
+    if (file == NULL) {
+        return NO_LIMIT;
+    }
+    uint64_t sum = 0;
+    bool found = false;
+    for (char line[128]; fgets(line, sizeof line, file) != NULL;) {
+        for (const char *const *key = keys; *key != NULL; key++) {
+            if (strncmp(line, *key, strlen(*key)) == 0) {
+                sum += strtoull(line + strlen(*key), NULL, 10);
+                found |= key == keys;
+            }
+        }
+    }
+    fclose(file);
+    return found ? sum : NO_LIMIT;
+}
+
+/* What one cgroup allows. */
+typedef uint64_t (*group_limit)(const char *folder, bool is_v2);
+
+static uint64_t memory_limit(const char *folder, bool is_v2)
+{
+    return read_number(folder, is_v2 ? "memory.max" : "memory.limit_in_bytes", 0);
+}
+
+/* The usage counts caches, which the kernel drops before it kills. */
+static uint64_t memory_left(const char *folder, bool is_v2)
+{
+    static const char *const caches[2][4] = {
+        {"total_inactive_file ", "total_active_file "},
+        {"inactive_file ", "active_file ", "slab_reclaimable "}};
+    uint64_t limit = memory_limit(folder, is_v2);
+    if (limit == NO_LIMIT) {
+        return limit;
+    }
+    uint64_t usage = read_number(folder, is_v2 ? "memory.current" : "memory.usage_in_bytes", 0);
+    uint64_t cached = read_sum(folder, "memory.stat", caches[is_v2]);
+    return usage == NO_LIMIT ? limit : limit - kvf_min(limit, usage - kvf_min(usage, cached));
+}
+
+static uint64_t cpu_limit(const char *folder, bool is_v2)
+{
+    uint64_t quota = read_number(folder, is_v2 ? "cpu.max" : "cpu.cfs_quota_us", 0);
+    if (quota == NO_LIMIT) {
+        return quota;
+    }
+    uint64_t period = read_number(folder, is_v2 ? "cpu.max" : "cpu.cfs_period_us", is_v2);
+    return period == NO_LIMIT || period == 0 ? NO_LIMIT : kvf_divide_up(quota, period);
+}
+
+/* Every group above limits it too. In a container, only the top one may be there to read.
+ * `controller` is NULL for version 2. */
+static uint64_t lowest_on_path(const char *controller, char *group, group_limit limit_of)
 {
     uint64_t limit = NO_LIMIT;
     for (char *end = group + strcspn(group, "\n"); end != NULL; end = strrchr(group, '/')) {
         *end = '\0';
-        char path[PATH_MAX + 64];
-        snprintf(path, sizeof path, "%s%s/%s", mount, group, name);
-        limit = kvf_min(limit, read_limit(path));
+        char folder[PATH_MAX + 64];
+        snprintf(folder, sizeof folder, "/sys/fs/cgroup%s%s%s", controller != NULL ? "/" : "",
+                 controller != NULL ? controller : "", group);
+        limit = kvf_min(limit, limit_of(folder, controller == NULL));
     }
     return limit;
 }
 
+static bool lists(char *controllers, const char *wanted)
+{
+    while (controllers != NULL) {
+        if (strcmp(strsep(&controllers, ","), wanted) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A line is number:controllers:group, and version 2 names no controller. */
-static uint64_t cgroup_limit(void)
+static uint64_t lowest(const char *controller, group_limit limit_of)
 {
     uint64_t limit = NO_LIMIT;
-    FILE *file = fopen("/proc/self/cgroup", "re");
+    FILE *file = open_in("/proc/self", "cgroup");
     if (file == NULL) {
         return limit;
     }
     for (char line[PATH_MAX]; fgets(line, sizeof line, file) != NULL;) {
         char *group = line;
         strsep(&group, ":");
-        const char *controllers = strsep(&group, ":");
+        char *controllers = strsep(&group, ":");
         if (group != NULL && controllers[0] == '\0') {
-            limit = kvf_min(limit, lowest_limit("/sys/fs/cgroup", group, "memory.max"));
-        } else if (group != NULL && strstr(controllers, "memory") != NULL) {
-            limit = kvf_min(limit,
-                            lowest_limit("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"));
+            limit = kvf_min(limit, lowest_on_path(NULL, group, limit_of));
+        } else if (group != NULL && lists(controllers, controller)) {
+            limit = kvf_min(limit, lowest_on_path(controller, group, limit_of));
         }
     }
     fclose(file);
@@ -64,11 +140,27 @@ static uint64_t cgroup_limit(void)
 kvf_status kvf_memory_check_room(uint64_t bytes)
 {
     struct sysinfo facts;
-    uint64_t machine = sysinfo(&facts) == 0 ? (uint64_t)facts.totalram * facts.mem_unit : NO_LIMIT;
-    uint64_t limit = bytes > machine ? machine : kvf_min(machine, cgroup_limit());
-    return bytes <= limit
-               ? KVF_OK
-               : kvf_fail(KVF_ERROR_NO_MEMORY, "the pool needs %" PRIu64 " bytes, and %s %" PRIu64,
-                          bytes, limit == machine ? "the machine has" : "the cgroup's limit is",
-                          limit);
+    uint64_t total = sysinfo(&facts) == 0 ? (uint64_t)facts.totalram * facts.mem_unit : NO_LIMIT;
+    uint64_t kib =
+        read_sum("/proc", "meminfo", (const char *const[]){"MemAvailable:", "SwapFree:", NULL});
+    uint64_t left = kib == NO_LIMIT ? total : kvf_min(total, kib * KVF_KIB);
+    if (bytes > left) {
+        return kvf_fail(KVF_ERROR_NO_MEMORY,
+                        "the pool needs %" PRIu64 " bytes, and the machine has %" PRIu64
+                        ", of which %" PRIu64 " are available",
+                        bytes, total, left);
+    }
+    left = lowest("memory", memory_left);
+    if (bytes > left) {
+        return kvf_fail(KVF_ERROR_NO_MEMORY,
+                        "the pool needs %" PRIu64 " bytes, and the cgroup's limit is %" PRIu64
+                        ", of which %" PRIu64 " are available",
+                        bytes, lowest("memory", memory_limit), left);
+    }
+    return KVF_OK;
+}
+
+uint64_t kvf_cpu_quota(void)
+{
+    return lowest("cpu", cpu_limit);
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "host/limit.h"
 
 #define SECOND (1000 * KVF_MILLISECOND)
 
@@ -30,7 +31,7 @@ uint32_t kvf_usable_cores(void)
     cpu_set_t cores;
     long count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores)
                                                                  : sysconf(_SC_NPROCESSORS_ONLN);
-    return count > 0 ? (uint32_t)count : 1;
+    return count > 0 ? (uint32_t)kvf_clamp(kvf_cpu_quota(), 1, (uint64_t)count) : 1;
 }
 
 int64_t kvf_now(void)

@@ -14,6 +14,7 @@
  * size limit fails with EFBIG instead of ending the process. */
 kvf_status kvf_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *state);
 
+/* Those that the thread may run on, or fewer under a CPU quota. */
 uint32_t kvf_usable_cores(void);
 
 int64_t kvf_now(void);
