@@ -59,7 +59,8 @@ static void probe(kvf_context *context, int fd, uint32_t flags, kvf_path_info *i
     name_file_system(&system, info);
     info->free_bytes = (uint64_t)system.f_bavail * (uint64_t)system.f_bsize;
     info->preallocates = fallocate(fd, 0, 0, PROBE_BYTES) == 0;
-    bool direct = ftruncate(fd, PROBE_BYTES) == 0 && !file.in_memory && kvf_file_try_direct(&file);
+    bool direct =
+        ftruncate(fd, PROBE_BYTES) == 0 && !kvf_file_is_in_memory(fd) && kvf_file_try_direct(&file);
     info->direct_alignment = file.alignment;
     info->io = direct && kvf_io_why_no_uring(&context->io) == NULL ? KVF_IO_URING : KVF_IO_THREADS;
     if ((flags & KVF_PATH_CUFILE) == 0) {

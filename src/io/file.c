@@ -4,7 +4,6 @@
 #include <libgen.h>
 #include <limits.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -28,6 +27,7 @@ void kvf_io_init(kvf_io_state *io)
 void kvf_io_close(kvf_io_state *io)
 {
     kvf_files_close_discarded(io);
+    kvf_descriptors_close_idle();
     kvf_urings_close(io);
 }
 
@@ -45,7 +45,7 @@ static uint32_t direct_alignment(int fd)
     return USUAL_ALIGNMENT;
 }
 
-static bool is_in_memory(int fd)
+bool kvf_file_is_in_memory(int fd)
 {
     struct statfs system;
     return fstatfs(fd, &system) == 0 &&
@@ -71,15 +71,10 @@ void kvf_file_inspect(kvf_file *file, int fd, bool writes)
     } else if (S_ISFIFO(status.st_mode) || S_ISSOCK(status.st_mode)) {
         file->error = ESPIPE; /* io_uring would ignore it */
     }
-    file->in_memory = is_in_memory(fd);
-    file->alignment = (flags & O_DIRECT) != 0 ? direct_alignment(fd) : 0;
-}
-
-int kvf_file_reopen(int fd, int flags)
-{
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return open(path, flags | (fcntl(fd, F_GETFL) & (O_SYNC | O_DSYNC)) | O_CLOEXEC);
+    if ((flags & O_DIRECT) != 0) {
+        file->in_memory = kvf_file_is_in_memory(fd);
+        file->alignment = direct_alignment(fd);
+    }
 }
 
 int kvf_file_keep(kvf_file *file)
@@ -89,10 +84,10 @@ int kvf_file_keep(kvf_file *file)
     }
     /* A direct write of part of a sector has to read the rest. */
     if (file->write_only && file->alignment != 0) {
-        file->fd = kvf_file_reopen(file->given_fd, O_RDWR | O_DIRECT);
+        file->fd = kvf_descriptor_reopen(file->given_fd, O_RDWR | O_DIRECT);
     }
     if (file->fd < 0) {
-        file->fd = fcntl(file->given_fd, F_DUPFD_CLOEXEC, 0);
+        file->fd = kvf_descriptor_duplicate(file->given_fd);
     }
     return file->fd < 0 ? errno : 0;
 }
@@ -149,7 +144,7 @@ void kvf_files_close(kvf_io_state *io, kvf_file *files, uint32_t count)
             io->cufile.cuFileHandleDeregister(files[i].cufile_handle);
         }
         if (files[i].fd >= 0) {
-            close(files[i].fd);
+            kvf_descriptor_close(files[i].fd);
         }
         free(files[i].path);
     }

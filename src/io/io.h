@@ -19,9 +19,10 @@ typedef struct kvf_file {
     char *path;         /* for a pool */
     int error;          /* the errno of every operation, where the descriptor cannot do the job */
     uint32_t alignment; /* that O_DIRECT needs; 0: it goes through the page cache */
-    bool in_memory;     /* tmpfs, where a read is a memcpy */
+    bool in_memory;     /* for a span, known only with O_DIRECT */
     bool write_only;
     uint64_t device, inode;
+    uint64_t pool_bytes; /* how much of it a pool uses */
 
     /* Under the cuFile lock. */
     void *cufile_handle;
@@ -54,8 +55,8 @@ void kvf_io_close(kvf_io_state *io);
 /* Learns what a descriptor is and allows, without keeping it. */
 void kvf_file_inspect(kvf_file *file, int fd, bool writes);
 
-/* Opens the file anew, with `flags` and the descriptor's own O_SYNC or O_DSYNC. -1: see errno. */
-int kvf_file_reopen(int fd, int flags);
+/* Whether it is on tmpfs, where a read is a memcpy. */
+bool kvf_file_is_in_memory(int fd);
 
 /* Makes an inspected descriptor ours, so that the caller may close its own. Returns an errno. */
 int kvf_file_keep(kvf_file *file);
@@ -78,6 +79,29 @@ uint32_t kvf_files_find(const kvf_file *files, uint32_t count, const kvf_file *f
 void kvf_files_close(kvf_io_state *io, kvf_file *files, uint32_t count);
 void kvf_files_discard(kvf_io_state *io, kvf_file *files, uint32_t count);
 void kvf_files_close_discarded(kvf_io_state *io);
+
+/* ---- descriptors.c ---- */
+
+/* Both give a descriptor of the same file, or -1 with errno. The second has `flags`, and the given
+ * one's O_SYNC or O_DSYNC. */
+int kvf_descriptor_duplicate(int fd);
+int kvf_descriptor_reopen(int fd, int flags);
+
+/* As close, but the process keeps its record locks on the file. */
+int kvf_descriptor_close(int fd);
+void kvf_descriptors_close_idle(void);
+
+/* ---- lock.c ---- */
+
+#define KVF_FIRST_OWN_LOCK ((off_t)1 << 62)
+
+/* The locks of a file, by number. */
+enum { KVF_LOCK_OF_POOL, KVF_LOCK_OF_FIRST_SECTOR };
+
+/* False while another holder has it. True also where it cannot be had at all: the file system has
+ * no locks, or somebody else has locked the whole file. */
+bool kvf_lock_try(int fd, uint64_t number, bool shared);
+void kvf_lock_release(int fd, uint64_t number);
 
 /* ---- transfer.c ---- */
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "core/error.h"
+#include "host/thread.h"
 #include "io/io.h"
 
 #define END_OF_FILE (-1)
@@ -108,12 +109,32 @@ static int move_range(const kvf_file *file, bool writes, char *memory, kvf_range
 /* A direct write of the whole sector would make the file longer than was asked. */
 static int write_past_last_sector(const kvf_file *file, char *memory, kvf_range range)
 {
-    kvf_file buffered = {.fd = kvf_file_reopen(file->fd, O_WRONLY)};
+    kvf_file buffered = {.fd = kvf_descriptor_reopen(file->fd, O_WRONLY)};
     if (buffered.fd < 0) {
         return errno;
     }
     int error = move_range(&buffered, true, memory, range, range.end - range.start);
-    return close(buffered.fd) != 0 && error == 0 ? errno : error;
+    return kvf_descriptor_close(buffered.fd) != 0 && error == 0 ? errno : error;
+}
+
+/* Keeps other processes out. A span's descriptor may be shared with them, and its locks too, so the
+ * lock is on a new one where that can be had. Returns the one that has it. */
+static int lock_sector(const kvf_file *file, uint64_t index)
+{
+    int fd = file->path == NULL ? kvf_descriptor_reopen(file->fd, O_WRONLY) : -1;
+    fd = fd >= 0 ? fd : file->fd;
+    for (int64_t since = kvf_now(); !kvf_lock_try(fd, KVF_LOCK_OF_FIRST_SECTOR + index, false);) {
+        kvf_pause(since, 0);
+    }
+    return fd;
+}
+
+static void unlock_sector(const kvf_file *file, uint64_t index, int fd)
+{
+    kvf_lock_release(fd, KVF_LOCK_OF_FIRST_SECTOR + index);
+    if (fd != file->fd) {
+        kvf_descriptor_close(fd);
+    }
 }
 
 static int patch_sector(kvf_io_state *io, const kvf_file *file, char *memory, kvf_range range,
@@ -126,6 +147,7 @@ static int patch_sector(kvf_io_state *io, const kvf_file *file, char *memory, kv
     kvf_range sector = {index * file->alignment, (index + 1) * file->alignment};
     pthread_mutex_t *lock = &io->sector_locks[(file->inode + index) % KVF_SECTOR_LOCKS];
     pthread_mutex_lock(lock);
+    int holder = lock_sector(file, index);
     int error = move_range(file, false, spare, sector, file->alignment);
     if (error == END_OF_FILE) {
         error = write_past_last_sector(file, memory, range);
@@ -133,6 +155,7 @@ static int patch_sector(kvf_io_state *io, const kvf_file *file, char *memory, kv
         memcpy(spare + (range.start - sector.start), memory, range.end - range.start);
         error = move_range(file, true, spare, sector, file->alignment);
     }
+    unlock_sector(file, index, holder);
     pthread_mutex_unlock(lock);
     return error;
 }
@@ -236,5 +259,5 @@ kvf_status kvf_io_finish(kvf_file *file, int *os_error)
         return KVF_OK;
     }
     file->fd = -1;
-    return close(fd) == 0 ? KVF_OK : late_failure(file, "flush", os_error);
+    return kvf_descriptor_close(fd) == 0 ? KVF_OK : late_failure(file, "flush", os_error);
 }
