@@ -289,7 +289,8 @@ kvf_status kvf_pool_wrap(kvf_context *context, const kvf_pool_desc *desc, kvf_po
  * - Device memory is not zeroed.
  * - A missing file is created and preallocated; an existing one keeps its contents, and must be
  *   empty or large enough. One that cannot be opened or sized, or is missing beside a used one of
- *   the same pool, is KVF_ERROR_IO. A packed file opens only as what it is. */
+ *   the same pool, is KVF_ERROR_IO. Files that a pool made open only in their order and with their
+ *   item size, and a raw one only if nothing else has changed it: see docs/concepts.md. */
 kvf_status kvf_pool_create(kvf_context *context, const kvf_pool_desc *desc, kvf_pool *pool);
 
 /* Waits for the pool's copies, then releases what the pool owns. Freeing or unpinning memory may

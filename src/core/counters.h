@@ -31,7 +31,9 @@
     X(BOUNCE, "fallback_unaligned", "direct I/O is not aligned, so it goes through a buffer")      \
     X(NO_URING, "fallback_no_io_uring", "io_uring is unavailable, so threads do the I/O")          \
     X(NO_CUFILE, "fallback_no_cufile", "cuFile is not used, so I/O goes through host memory")      \
-    X(NO_KERNEL, "fallback_no_kernel", "no kernel can move small pieces, so a slower route does")
+    X(NO_KERNEL, "fallback_no_kernel", "no kernel can move small pieces, so a slower route does")  \
+    X(UNCHECKED, "fallback_unchecked_files",                                                       \
+      "a pool cannot check its files, which take no attribute")
 
 typedef enum kvf_counter {
 #define KVF_COUNTER_CONSTANT(constant, name, warning) KVF_COUNT_##constant,

@@ -4,10 +4,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "host/limit.h"
 #include "pool/pool.h"
 
+#define ALLOCATION_STEP_BYTES (256 * KVF_MIB)
 #define USUAL_SECTOR_BYTES (4 * KVF_KIB)
 /* Below this, reading and rewriting the sectors at an item's ends costs more than the page cache.
  */
@@ -34,6 +37,7 @@ static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bo
     fcntl(fd, F_SETFL, 0);
     kvf_file_inspect(file, fd, !read_only);
     file->fd = fd;
+    file->in_memory = kvf_file_is_in_memory(fd);
     file->path = strdup(path);
     return file->path != NULL ? KVF_OK : kvf_out_of_memory("a path");
 }
@@ -44,12 +48,25 @@ static kvf_status allocation_error(const kvf_file *file, uint64_t bytes, int err
                        bytes, file->path, kvf_os_error_text(error));
 }
 
-/* The size comes first and at once, since a fallocate that is cut short leaves one in between. */
+static bool lacks_space(const kvf_file *file, uint64_t bytes)
+{
+    struct statvfs system;
+    return fstatvfs(file->fd, &system) == 0 && system.f_blocks != 0 &&
+           bytes / kvf_max(system.f_frsize, 1) > system.f_bfree;
+}
+
+/* The size comes first and at once, since a fallocate that is cut short leaves one in between. One
+ * that cannot succeed would first fill the disk, under everybody who uses it. */
 static kvf_status preallocate(kvf_context *context, const kvf_file *file, uint64_t bytes)
 {
-    int error = ftruncate(file->fd, (off_t)bytes) == 0 ? EINTR : errno;
-    while (error == EINTR) {
-        error = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
+    int error = ftruncate(file->fd, (off_t)bytes) == 0 ? 0 : errno;
+    for (uint64_t done = 0; done < bytes && (error == 0 || error == EINTR);) {
+        KVF_TRY(kvf_context_check_interrupt(context));
+        KVF_TRY(file->in_memory ? kvf_memory_check_room(bytes - done) : KVF_OK);
+        uint64_t step = kvf_min(bytes - done, ALLOCATION_STEP_BYTES);
+        error = fallocate(file->fd, 0, (off_t)done, (off_t)step) == 0 ? 0 : errno;
+        done += error == 0 ? step : 0;
+        error = error == 0 && lacks_space(file, bytes - done) ? ENOSPC : error;
     }
     if (error == EOPNOTSUPP || error == ENOSYS) {
         kvf_fall_back(context, KVF_COUNT_SPARSE, file->path);
@@ -78,9 +95,10 @@ static kvf_status set_up(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32
 static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
                             uint64_t bytes)
 {
-    const kvf_file *file = &pool->files[stripe];
+    kvf_file *file = &pool->files[stripe];
     bool packed = pool->packed != KVF_PACKING_NONE;
     bytes += packed ? KVF_LABEL_BYTES : 0;
+    file->pool_bytes = bytes;
     char first[sizeof KVF_LABEL_MAGIC] = "";
     off_t size = lseek(file->fd, 0, SEEK_END);
     if (size < 0 || pread(file->fd, first, sizeof first, 0) < 0) {
@@ -182,6 +200,10 @@ static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint
     for (uint32_t i = 0; i < desc->path_count; i++) {
         kvf_file *file = &pool->files[pool->file_count++];
         KVF_TRY(open_file(file, desc->paths[i], read_only, &created[i]));
+        if (i == 0) {
+            KVF_TRY(kvf_pool_lock_files(pool, true));
+            created[0] &= lseek(file->fd, 0, SEEK_END) == 0; /* or another process got in first */
+        }
         uint32_t same = kvf_files_find(pool->files, i, file);
         if (same < i) {
             return kvf_fail(KVF_ERROR_INVALID,
@@ -189,6 +211,7 @@ static kvf_status open_all(kvf_pool_state *pool, const kvf_pool_desc *desc, uint
         }
     }
     KVF_TRY(settle_names(pool, created));
+    KVF_TRY(kvf_pool_recognise_files(pool, desc));
     for (uint32_t i = 0; i < desc->path_count; i++) {
         uint64_t items = desc->items / desc->path_count + (i < desc->items % desc->path_count);
         KVF_TRY(make_room(pool, desc, i, items * item_bytes));
@@ -211,6 +234,7 @@ kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc, 
             unlink(desc->paths[i]);
         }
     }
+    kvf_pool_unlock_files(pool);
     /* An address is the file's index times KVF_MAX_FILE_BYTES, plus the offset; a stripe, a page.
      */
     for (uint32_t i = 0; i < desc->plane_count && desc->path_count > 1; i++) {
@@ -221,7 +245,37 @@ kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc, 
     return status;
 }
 
+kvf_status kvf_pool_lock_files(const kvf_pool_state *pool, bool interruptible)
+{
+    bool shared = (pool->flags & KVF_POOL_READ_ONLY) != 0;
+    for (int64_t since = kvf_now(); !kvf_lock_try(pool->files[0].fd, KVF_LOCK_OF_POOL, shared);) {
+        KVF_TRY(interruptible ? kvf_context_check_interrupt(pool->context) : KVF_OK);
+        kvf_pause(since, 0);
+    }
+    return KVF_OK;
+}
+
+void kvf_pool_unlock_files(const kvf_pool_state *pool)
+{
+    kvf_lock_release(pool->files[0].fd, KVF_LOCK_OF_POOL);
+}
+
+/* A write would make a file that was cut long again, and the items before it would read as zeros.
+ */
+kvf_status kvf_pool_prepare_write(kvf_pool_state *pool, const int64_t *ids, uint32_t count)
+{
+    bool by_id = ids != NULL && count < pool->file_count;
+    for (uint32_t i = 0; i < (by_id ? count : pool->file_count); i++) {
+        const kvf_file *file = &pool->files[by_id ? (uint64_t)ids[i] % pool->file_count : i];
+        if ((uint64_t)lseek(file->fd, 0, SEEK_END) < file->pool_bytes) {
+            return kvf_fail(KVF_ERROR_IO, "%.250s was cut short outside its pool", file->path);
+        }
+    }
+    return kvf_pool_begin_writing(pool);
+}
+
 void kvf_pool_close_files(kvf_pool_state *pool)
 {
+    kvf_pool_end_writing(pool);
     kvf_files_close(&pool->context->io, pool->files, pool->file_count);
 }

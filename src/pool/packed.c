@@ -115,7 +115,7 @@ static kvf_status compare_labels(const char *path, const label *found, const lab
 }
 
 /* It only has to differ between pools, so the clock will do where the kernel gives nothing. */
-static uint64_t new_identity(void)
+uint64_t kvf_pool_new_identity(void)
 {
     uint64_t identity = 0;
     bool is_random = getrandom(&identity, sizeof identity, GRND_NONBLOCK) == sizeof identity;
@@ -132,7 +132,7 @@ kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, 
                  .slot_bytes = pool->slot_bytes,
                  .stripe = stripe,
                  .stripes = desc->path_count,
-                 .identity = is_new && stripe == 0 ? new_identity() : pool->identity};
+                 .identity = is_new && stripe == 0 ? kvf_pool_new_identity() : pool->identity};
     for (uint32_t i = 0; i < desc->plane_count; i++) {
         own.plane_check += kvf_check_term((uint32_t)pool->packed_planes[i].bytes, i);
     }

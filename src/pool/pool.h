@@ -49,6 +49,8 @@ struct kvf_pool_state {
 
     kvf_file *files;
     uint32_t file_count;
+    pthread_mutex_t joining;
+    _Atomic uint32_t files_joined; /* those whose attribute counts this pool as a writer */
 
     kvf_packing packed;
     kvf_packed_plane *packed_planes;
@@ -83,11 +85,26 @@ kvf_status kvf_pool_open_files(kvf_pool_state *pool, const kvf_pool_desc *desc,
                                uint64_t item_bytes);
 void kvf_pool_close_files(kvf_pool_state *pool);
 
+/* Keeps other pools, of any process, from making the files or changing their attributes. */
+kvf_status kvf_pool_lock_files(const kvf_pool_state *pool, bool interruptible);
+void kvf_pool_unlock_files(const kvf_pool_state *pool);
+
+/* Before a copy writes to `count` items. `ids` may be NULL. */
+kvf_status kvf_pool_prepare_write(kvf_pool_state *pool, const int64_t *ids, uint32_t count);
+
+/* attribute.c. The first needs the files' lock: it marks new files, and refuses old ones that are
+ * not this pool's or were changed. The others tell later pools that changes are this one's. */
+kvf_status kvf_pool_recognise_files(kvf_pool_state *pool, const kvf_pool_desc *desc);
+kvf_status kvf_pool_begin_writing(kvf_pool_state *pool);
+void kvf_pool_end_writing(kvf_pool_state *pool);
+
 /* packed.c. The first turns item-major planes into their heads, for the pool to be made; the
  * second gives them their unpacked sizes back. */
 kvf_status kvf_pool_lay_out_slots(kvf_pool_state *pool, const kvf_pool_desc *desc,
                                   uint64_t *slot_bytes);
 void kvf_pool_show_unpacked(kvf_pool_state *pool);
+
+uint64_t kvf_pool_new_identity(void);
 
 /* Writes the label of a new file, or checks that of an old one. */
 kvf_status kvf_pool_label_file(kvf_pool_state *pool, const kvf_pool_desc *desc, uint32_t stripe,
