@@ -357,9 +357,8 @@ enum {
 typedef struct kvf_copy_options {
     size_t size;
     /* The copy starts after the stream's earlier work, and later work sees it finished. A copy with
-     * no stream starts after the earlier copies that write what it uses or read what it writes, if
-     * both name those bytes by one pool or both by spans; wait on its ticket before a stream uses
-     * them. */
+     * no stream starts after the earlier copies that write what it uses or read what it writes,
+     * through any pool or spans of the context; wait on its ticket before a stream uses them. */
     void *stream;
     kvf_route route; /* one that declines the copy is KVF_ERROR_UNAVAILABLE */
     kvf_io io;

@@ -72,7 +72,7 @@ IO_TEST(the_end_of_a_direct_file_is_written_with_the_descriptors_o_dsync)
     assert_int_equal(disk_seen().writes_without_dsync, 0);
 }
 
-enum { COPIES = 12, ITEMS = 128, ITEM_BYTES = 16384 };
+enum { COPIES = 12, EACH = 64, ITEMS = COPIES * EACH, ITEM_BYTES = 16384 };
 
 static request direct_copy(bool writes)
 {
@@ -94,19 +94,14 @@ TEST(a_copy_passes_stalled_ones_that_hold_every_worker_of_its_kind)
         if (!pool_info(file).direct) {
             skip();
         }
-        int64_t *apart = scratch(ITEMS / 2 * sizeof *apart);
-        for (int64_t i = 0; i < ITEMS / 2; i++) {
-            apart[i] = 2 * i;
-        }
-        stalled.count = ITEMS / 2;
-        stalled.dst_ids.values = stalled.src_ids.values = apart;
+        int64_t ids[EACH];
+        stalled.count = healthy.count = EACH;
+        stalled.dst_ids.values = stalled.src_ids.values = ids;
         disk_inject((disk_fault){.file = file->buffers[0], .writes = writes, .stalls = true});
-        for (int i = 0; i < COPIES; i++) {
-            /* Another pool over the same bytes, so that no copy waits for an earlier one. */
-            if (writes) {
-                pool_open(file, KVF_POOL_DIRECT);
-            } else {
-                stalled.dst = pool_new(PAGEABLE, ITEMS, 1, ITEM_BYTES);
+        for (int64_t copy = 0; copy < COPIES; copy++) {
+            /* No two items merge, and no copy waits for an earlier one. */
+            for (int64_t i = 0; i < EACH; i++) {
+                ids[i] = i * COPIES + copy;
             }
             kvf_ticket_release(start(&stalled));
         }

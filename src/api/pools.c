@@ -130,16 +130,16 @@ kvf_status kvf_pool_create(kvf_context *context, const kvf_pool_desc *desc, kvf_
 /* A call that found the pool before it was withdrawn may still be submitting. */
 static void wait_until_unused(kvf_context *context, kvf_pool_state *pool)
 {
-    bool unused = false;
-    while (!unused) {
+    pthread_mutex_lock(&context->lock);
+    while (pool->users > 0) {
+        pthread_mutex_unlock(&context->lock);
         kvf_jobs_wait(context, pool, kvf_deadline(KVF_FOREVER));
         pthread_mutex_lock(&context->lock);
-        unused = pool->users == 0;
-        if (!unused) {
+        if (pool->users > 0) {
             kvf_condition_wait(&context->changed, &context->lock, kvf_deadline(KVF_MILLISECOND));
         }
-        pthread_mutex_unlock(&context->lock);
     }
+    pthread_mutex_unlock(&context->lock);
 }
 
 kvf_status kvf_pool_close(kvf_context *context, kvf_pool pool)

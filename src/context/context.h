@@ -7,6 +7,7 @@
 #include "accel/accel.h"
 #include "core/counters.h"
 #include "core/error.h"
+#include "core/interval_tree.h"
 #include "host/ticker.h"
 #include "host/watcher.h"
 #include "host/workers.h"
@@ -41,6 +42,7 @@ struct kvf_context {
     uint64_t next_sequence;
     uint16_t free_slots[KVF_MAX_IN_FLIGHT];
     uint32_t free_slot_count;
+    kvf_interval *backlog_spaces, *backlog_streams; /* the index of a long backlog */
     uint32_t awaiting_streams; /* copies with no stream that wait for a copy on one */
     bool polling_streams;
     kvf_watch stream_watch;

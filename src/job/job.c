@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "job/backlog.h"
 #include "job/turn.h"
 #include "job/work.h"
 
@@ -144,8 +145,11 @@ static void retire(kvf_job *job)
         kvf_count(context, KVF_COUNT_FAILED_COPIES, 1);
         kvf_count(context, KVF_COUNT_FAILED_ITEMS, job->failures.count);
     }
-    if (job->holds_up) {
+    if (job->waiters != NULL) {
         kvf_turns_pass(job);
+    }
+    if (job->indexed != NULL) {
+        kvf_backlog_remove(job);
     }
     TAILQ_REMOVE(&context->jobs, job, link);
     context->free_slots[context->free_slot_count++] = job->slot;

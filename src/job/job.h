@@ -8,6 +8,7 @@
 
 typedef struct kvf_work kvf_work;
 typedef struct kvf_turn kvf_turn;
+typedef struct kvf_backlog_entry kvf_backlog_entry;
 typedef struct kvf_cufile_calls kvf_cufile_calls;
 
 typedef struct kvf_failures {
@@ -48,9 +49,11 @@ struct kvf_ticket {
     uint64_t sequence;
     const kvf_file *syncing; /* NULL: no sync is under way */
     int64_t sync_began;
+    kvf_job *waiters;           /* the later copies that wait for this one, the latest first */
+    kvf_backlog_entry *indexed; /* NULL: not in the index of the backlog */
+    uint32_t comparisons;       /* with later copies */
     uint16_t slot;
     bool working;  /* the host's work has not ended */
-    bool holds_up; /* a later copy waits for this one */
     bool ticketed; /* the caller has not released it */
     _Atomic bool enqueuing, retired, error_read;
 

@@ -2,12 +2,19 @@
 
 #include <stdlib.h>
 
+#include "job/backlog.h"
 #include "job/work.h"
+#include "request/alias.h"
 #include "request/footprint.h"
+#include "request/packed.h"
+
+/* Indexing a copy costs about as much as comparing it with this many others. */
+#define MAX_COMPARISONS 16
 
 struct kvf_turn {
-    kvf_footprint footprints[KVF_SIDES];
-    kvf_job *awaited; /* the latest earlier copy that conflicts, or NULL */
+    kvf_footprint footprints[KVF_SIDES]; /* of a pool's ids, or of the bytes of spans */
+    kvf_footprint pool_bytes[KVF_SIDES]; /* made when another copy names them in another way */
+    kvf_job *next_waiter;
 };
 
 kvf_status kvf_turn_create(kvf_job *job)
@@ -32,30 +39,62 @@ kvf_status kvf_turn_create(kvf_job *job)
 void kvf_turn_free(kvf_turn *turn)
 {
     if (turn != NULL) {
-        kvf_footprint_free(&turn->footprints[KVF_DST]);
-        kvf_footprint_free(&turn->footprints[KVF_SRC]);
+        for (int side = 0; side < KVF_SIDES; side++) {
+            kvf_footprint_free(&turn->footprints[side]);
+            kvf_footprint_free(&turn->pool_bytes[side]);
+        }
         free(turn);
     }
 }
 
-static bool touches(const kvf_footprint *footprint, const kvf_request *request, int which)
+static bool meets_footprint(void *footprint, kvf_range range)
 {
-    const kvf_side *side = &request->sides[which];
-    if (side->pool != footprint->side->pool || side->place != footprint->side->place) {
+    return kvf_footprint_meets(footprint, range);
+}
+
+/* A packed request counts in heads, which only its packed side holds. */
+static kvf_request as_stored(const kvf_request *request, int side)
+{
+    return kvf_side_is_packed(&request->sides[side]) ? *request : kvf_request_unpacked(request);
+}
+
+/* NULL where memory runs out. */
+static const kvf_footprint *bytes_of(const kvf_job *job, int side)
+{
+    kvf_footprint *bytes = &job->turn->pool_bytes[side];
+    if (job->request.sides[side].pool == NULL) {
+        return &job->turn->footprints[side];
+    }
+    if (bytes->side == NULL) {
+        kvf_request stored = as_stored(&job->request, side);
+        if (kvf_footprint_of_bytes(bytes, &stored, side) != KVF_OK) {
+            kvf_footprint_free(bytes);
+            *bytes = (kvf_footprint){0};
+            return NULL;
+        }
+        bytes->side = &job->request.sides[side];
+    }
+    return bytes;
+}
+
+/* Where it cannot be known, they are taken to share bytes. */
+static bool touches(const kvf_job *job, int own, const kvf_request *earlier, int which)
+{
+    const kvf_pool_state *pool = job->request.sides[own].pool;
+    const kvf_side *side = &earlier->sides[which];
+    if (side->place != job->request.sides[own].place) {
         return false;
     }
-    if (side->pool == NULL) {
-        uint64_t address = 0;
-        return kvf_footprint_meets_bytes(footprint, request, which, &address);
+    if (pool != NULL && kvf_names_alike(pool, side->pool)) {
+        return kvf_side_visit_ranges(earlier, which, meets_footprint, &job->turn->footprints[own]);
     }
-    for (uint32_t i = 0; side->ids != NULL && i < request->count; i += kvf_side_run(side, i)) {
-        uint64_t id = (uint64_t)side->ids[i];
-        if (side->ids[i] >= 0 &&
-            kvf_footprint_meets(footprint, (kvf_range){id, id + kvf_side_run(side, i)})) {
-            return true;
-        }
+    if (side->pool != NULL ? !kvf_side_may_alias(&job->request, own, side->pool)
+                           : pool != NULL && !kvf_side_may_alias(earlier, which, pool)) {
+        return false;
     }
-    return side->ids == NULL;
+    const kvf_footprint *bytes = side->ids != NULL && !side->indirect ? bytes_of(job, own) : NULL;
+    kvf_request stored = as_stored(earlier, which);
+    return bytes == NULL || kvf_footprint_meets_bytes(bytes, &stored, which, &(uint64_t){0});
 }
 
 static bool conflicts(const kvf_job *job, const kvf_job *earlier)
@@ -64,10 +103,25 @@ static bool conflicts(const kvf_job *job, const kvf_job *earlier)
     if (job->options.stream != NULL && job->options.stream == earlier->options.stream) {
         return true;
     }
-    const kvf_footprint *own = job->turn->footprints;
-    return touches(&own[KVF_DST], &earlier->request, KVF_DST) ||
-           touches(&own[KVF_DST], &earlier->request, KVF_SRC) ||
-           touches(&own[KVF_SRC], &earlier->request, KVF_DST);
+    return touches(job, KVF_DST, &earlier->request, KVF_DST) ||
+           touches(job, KVF_DST, &earlier->request, KVF_SRC) ||
+           touches(job, KVF_SRC, &earlier->request, KVF_DST);
+}
+
+static kvf_job *latest_conflict_before(kvf_job *job, kvf_job *later)
+{
+    kvf_job *earlier = TAILQ_PREV(later, kvf_job_list, link);
+    for (uint32_t compared = 0; earlier != NULL; compared++) {
+        bool pays = ++earlier->comparisons > MAX_COMPARISONS && compared >= MAX_COMPARISONS;
+        if (earlier->indexed != NULL || (pays && kvf_backlog_add_up_to(earlier))) {
+            return kvf_backlog_find_conflict(job, earlier);
+        }
+        if (conflicts(job, earlier)) {
+            return earlier;
+        }
+        earlier = TAILQ_PREV(earlier, kvf_job_list, link);
+    }
+    return NULL;
 }
 
 /* Nothing tells us when a stream's copy ends, so the watcher looks while a copy waits for one. */
@@ -85,15 +139,12 @@ static bool poll_streams(void *state)
 static bool await_conflict_before(kvf_job *job, kvf_job *later)
 {
     kvf_context *context = job->context;
-    kvf_job *earlier = TAILQ_PREV(later, kvf_job_list, link);
-    while (earlier != NULL && !conflicts(job, earlier)) {
-        earlier = TAILQ_PREV(earlier, kvf_job_list, link);
-    }
-    job->turn->awaited = earlier;
+    kvf_job *earlier = latest_conflict_before(job, later);
     if (earlier == NULL) {
         return false;
     }
-    earlier->holds_up = true;
+    job->turn->next_waiter = earlier->waiters;
+    earlier->waiters = job;
     context->awaiting_streams += earlier->device != NULL;
     if (earlier->device != NULL && !context->polling_streams) {
         context->polling_streams = true;
@@ -114,12 +165,17 @@ bool kvf_turn_is_now(kvf_job *job)
 
 void kvf_turns_pass(kvf_job *retiring)
 {
-    for (kvf_job *job = TAILQ_NEXT(retiring, link); job != NULL; job = TAILQ_NEXT(job, link)) {
-        if (job->turn != NULL && job->turn->awaited == retiring) {
-            job->context->awaiting_streams -= retiring->device != NULL;
-            if (!await_conflict_before(job, retiring)) {
-                kvf_work_start(job->work);
-            }
+    kvf_job *in_order = NULL;
+    for (kvf_job *job = retiring->waiters, *next; job != NULL; job = next) {
+        next = job->turn->next_waiter;
+        job->turn->next_waiter = in_order;
+        in_order = job;
+    }
+    for (kvf_job *job = in_order, *next; job != NULL; job = next) {
+        next = job->turn->next_waiter;
+        job->context->awaiting_streams -= retiring->device != NULL;
+        if (!await_conflict_before(job, retiring)) {
+            kvf_work_start(job->work);
         }
     }
 }
