@@ -30,12 +30,20 @@ typedef struct Context {
     bool drained;          /* closed, and its copies are over */
 } Context;
 
+/* A word in which a tensor keeps the address of its memory, and that address. */
+typedef struct Watch {
+    const uintptr_t *word;
+    uintptr_t value;
+} Watch;
+
 struct Pool {
     PyObject base;
     Context *context;
     Pool *next, **link;
     kvf_pool handle; /* 0 once released */
-    PyObject *owner; /* of borrowed memory */
+    PyObject *owner; /* of borrowed memory, and of the watched words */
+    Watch *watches;
+    size_t watch_count;
     size_t in_flight;
     size_t views;
     int device;         /* -1 unless its memory is on one */
@@ -130,6 +138,9 @@ PyObject *name_counters(const char *(*name)(uint32_t), const uint64_t *values, u
 /* ---- pool.c ---- */
 
 extern PyType_Spec pool_spec;
+
+/* For an open pool. False, with an exception, if one of its tensors has got other memory. */
+bool pool_check_memory(const Pool *pool, const char *name);
 
 /* False only if `interruptible`: see close_handle. */
 bool pool_release(Pool *pool, bool interruptible);

@@ -261,7 +261,7 @@ static Pool *parse_pool(const Context *context, PyObject *value, const char *nam
         fail(KVF_ERROR_INVALID, "%s is a pool of another context", name);
     } else if (pool->closed) {
         fail(KVF_ERROR_INVALID, "%s is a closed pool", name);
-    } else {
+    } else if (pool_check_memory(pool, name)) {
         return pool;
     }
     return NULL;

@@ -23,6 +23,7 @@ bool pool_release(Pool *pool, bool interruptible)
     }
     pool->handle = 0;
     pool->owner = NULL;
+    pool->watch_count = 0;
     *pool->link = pool->next;
     if (pool->next) {
         pool->next->link = pool->link;
@@ -113,6 +114,7 @@ static PyObject *pool_make(PyTypeObject *type, PyObject *args)
 static void pool_dealloc(Pool *pool)
 {
     pool_release(pool, false);
+    PyMem_Free(pool->watches);
     Py_XDECREF(pool->owner);
     Py_DECREF(pool->context);
     free_object((PyObject *)pool);
@@ -144,6 +146,33 @@ static PyObject *pool_info(Pool *pool, PyObject *Py_UNUSED(args))
         info.growing, info.direct, (int)info.packed, (unsigned long long)info.slot_bytes);
 }
 
+static PyObject *pool_watch(Pool *pool, PyObject *addresses)
+{
+    Integers words = {0};
+    bool ok = parse_words(addresses, "words", &words) && check_open(pool);
+    Watch *watches = ok ? PyMem_Realloc(pool->watches, words.count * sizeof *watches) : NULL;
+    if (watches) {
+        for (size_t i = 0; i < words.count; i++) {
+            const uintptr_t *word = ((const uintptr_t *const *)words.data)[i];
+            watches[i] = (Watch){word, *word};
+        }
+        pool->watches = watches;
+        pool->watch_count = words.count;
+    }
+    integers_free(&words);
+    return ok && !watches ? fail(KVF_ERROR_NO_MEMORY, "no memory for the pool") : none_if(ok);
+}
+
+bool pool_check_memory(const Pool *pool, const char *name)
+{
+    uintptr_t changes = 0;
+    for (size_t i = 0; i < pool->watch_count; i++) {
+        changes |= *pool->watches[i].word ^ pool->watches[i].value;
+    }
+    return !changes || fail(KVF_ERROR_INVALID,
+                            "a tensor of %s has moved to other memory; make a new pool", name);
+}
+
 static void end_lease(PyObject *lease)
 {
     Pool *pool = PyCapsule_GetPointer(lease, NULL);
@@ -173,6 +202,7 @@ static PyMethodDef methods[] = {
      "close($self)\n--\n\nWait for the pool's copies, then release it. Views stay valid."},
     {"_make", METHOD(pool_make), METH_VARARGS | METH_CLASS, NULL},
     {"_info", METHOD(pool_info), METH_NOARGS, NULL},
+    {"_watch", METHOD(pool_watch), METH_O, NULL},
     {"_lease", METHOD(pool_lease), METH_NOARGS, NULL},
     {0},
 };

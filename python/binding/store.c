@@ -228,7 +228,8 @@ static bool check_pool(const Store *store, const Pool *pool)
     if (pool->context != store->context) {
         return fail(KVF_ERROR_INVALID, "the pool is of another context");
     }
-    return !pool->closed || fail(KVF_ERROR_INVALID, "the pool is closed");
+    return (!pool->closed || fail(KVF_ERROR_INVALID, "the pool is closed")) &&
+           pool_check_memory(pool, "the pool");
 }
 
 /* (gets, keys, pool, ids, first plane, plane count, stream, flags) */

@@ -9,6 +9,7 @@ from kvferry import _native
 from kvferry._arguments import listed, refusal, unsigned
 from kvferry._arrays import DLPACK_CPU, DLPACK_CUDA
 from kvferry._errors import InvalidError, refuse_pickling
+from kvferry._storages import guard
 from kvferry._types import (
     C_PLANE,
     PACKINGS,
@@ -89,6 +90,14 @@ class Pool(_native.Pool):
 
     __reduce__ = refuse_pickling
     _owns_memory = False
+
+    @classmethod
+    def _make(cls: type[_Pool], *fields: object) -> _Pool:
+        """The last field is what the pool holds while it is open."""
+        held, words = guard(fields[-1])
+        pool = super()._make(*fields[:-1], held)
+        pool._watch(words)
+        return pool
 
     def info(self) -> PoolInfo:
         """The pool as it is now; `pinned_items` and `growing` change while it grows."""

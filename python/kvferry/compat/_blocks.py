@@ -39,8 +39,8 @@ def pair_caches(src_caches: Mapping[str, Tensor], dst_caches: Mapping[str, Tenso
                 f"blocks of {name} differ in size: {describe(src)}, {describe(dst)}"
             )
         pairs.append(_in_memory_order(dst, src))
-    to = borrow("dst_caches", [dst for dst, _ in pairs])
-    of = borrow("src_caches", [src for _, src in pairs])
+    to = borrow("dst_caches", [dst for dst, _ in pairs], hold=True)
+    of = borrow("src_caches", [src for _, src in pairs], hold=True)
     tensors = (*dst_caches.values(), *src_caches.values())
     return Caches(to, of, to.place == of.place == "host", tensors)
 

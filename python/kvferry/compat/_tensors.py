@@ -31,8 +31,8 @@ def require_positive(**sizes: int) -> None:
             raise refusal(name, "a positive integer", size)
 
 
-def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool = False) -> Pool:
-    """A pool of the items that all the views have, on any accelerator. It holds none of them."""
+def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool = False, hold: bool = False) -> Pool:
+    """A pool of the items that all the views have, on any accelerator. It holds them if asked."""
     if not views:
         raise InvalidError(f"{name} has no tensors")
     if len(devices := {str(view.device) for view in views}) > 1:
@@ -49,7 +49,7 @@ def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool
         raise InvalidError(f"{name} has no items")
     on_host = views[0].is_cpu
     return context().raw_pool(
-        planes, place="host" if on_host else "device", items=min(counts), pin=pin
+        planes, place="host" if on_host else "device", items=min(counts), pin=pin, keep=views if hold else None
     )
 
 
