@@ -146,6 +146,9 @@ static bool allocate(Integers *list, Py_ssize_t count, const char *name)
 
 static bool read_vector(const Vector *vector, const char *name, bool widen, Integers *list)
 {
+    if (!check_count(vector->count, name)) {
+        return false;
+    }
     bool packed = vector->stride == vector->width && (uintptr_t)vector->data % vector->width == 0;
     if (vector->on_device || (packed && (vector->width == 8 || !widen))) {
         list->data = vector->data;
@@ -221,6 +224,11 @@ static bool parse(PyObject *object, const char *name, bool words, void *stream, 
         return read_vector(&vector, name, words, list);
     }
     PyErr_Clear();
+    Py_ssize_t count = PyObject_Length(object);
+    PyErr_Clear();
+    if (count >= 0 && !check_count(count, name)) {
+        return false;
+    }
     /* The answer is a list of the values, or a vector and then its owner. */
     list->owner = PyObject_CallFunction(hooks.integers, "OsiK", object, name, (int)words,
                                         (unsigned long long)(uintptr_t)stream);

@@ -20,6 +20,8 @@ typedef struct Keys {
 
 /* ---- Keys ---- */
 
+enum { KEYS_BETWEEN_SIGNALS = 1 << 14 };
+
 static bool parse_key(PyObject *item, Py_ssize_t index, kvf_key *key)
 {
     Py_ssize_t size = 0;
@@ -42,20 +44,61 @@ static bool parse_key(PyObject *item, Py_ssize_t index, kvf_key *key)
     return status == KVF_OK || succeeded(status);
 }
 
-/* Free keys->keys afterwards, whatever it returns. */
-static bool parse_keys(PyObject *value, Keys *keys)
+/* Stops one past the limit, since it may have no end. */
+static PyObject *read_iterable(PyObject *value)
+{
+    PyObject *iterator = PyObject_GetIter(value);
+    PyObject *items = iterator ? PyList_New(0) : NULL;
+    while (items && (size_t)PyList_Size(items) <= KVF_STORE_MAX_KEYS) {
+        PyObject *item = PyIter_Next(iterator);
+        if (item ? PyList_Append(items, item) != 0 : PyErr_Occurred() != NULL) {
+            Py_CLEAR(items);
+        }
+        if (!item) {
+            break;
+        }
+        Py_DECREF(item);
+    }
+    Py_XDECREF(iterator);
+    return items;
+}
+
+/* A new list. Too many keys are refused before one is copied or hashed. */
+static PyObject *collect_keys(PyObject *value)
 {
     bool is_one = PyBytes_Check(value) || PyUnicode_Check(value) || PyByteArray_Check(value);
     /* A set would pair its keys with the ids in any order. */
-    PyObject *items = is_one || PyAnySet_Check(value) ? NULL : PySequence_Tuple(value);
-    if (!items) {
+    if (is_one || PyAnySet_Check(value)) {
         return fail_argument("keys", "a list of bytes", value);
     }
-    keys->count = (size_t)PyTuple_Size(items);
+    const Py_ssize_t limit = KVF_STORE_MAX_KEYS;
+    Py_ssize_t count = PyObject_Length(value);
+    if (count < 0) {
+        PyErr_Clear();
+    }
+    PyObject *items = count > limit ? NULL
+                      : count >= 0  ? PySequence_List(value)
+                                    : read_iterable(value);
+    if (count > limit || (items && PyList_Size(items) > limit)) {
+        Py_XDECREF(items);
+        return fail(KVF_ERROR_INVALID, "there are more keys than the limit of %zd", limit);
+    }
+    return items ? items : fail_argument("keys", "a list of bytes", value);
+}
+
+/* Free keys->keys afterwards, whatever it returns. */
+static bool parse_keys(PyObject *value, Keys *keys)
+{
+    PyObject *items = collect_keys(value);
+    if (!items) {
+        return false;
+    }
+    keys->count = (size_t)PyList_Size(items);
     keys->keys = PyMem_Malloc(keys->count * sizeof *keys->keys);
     bool ok = keys->keys || fail(KVF_ERROR_NO_MEMORY, "no memory for the keys");
     for (Py_ssize_t i = 0; ok && (size_t)i < keys->count; i++) {
-        ok = parse_key(PyTuple_GetItem(items, i), i, &keys->keys[i]);
+        ok = parse_key(PyList_GetItem(items, i), i, &keys->keys[i]) &&
+             (i % KEYS_BETWEEN_SIGNALS != KEYS_BETWEEN_SIGNALS - 1 || PyErr_CheckSignals() == 0);
     }
     Py_DECREF(items);
     return ok;
@@ -145,15 +188,18 @@ static PyObject *store_open(Store *store, PyObject *args)
     }
     store->context = (Context *)Py_NewRef((PyObject *)context);
     kvf_store *handle = NULL;
-    PyThreadState *thread = context_begin_call(context);
-    kvf_status status = kvf_store_open(context->handle, &desc, &handle);
-    context_end_call(context, thread);
+    kvf_status status;
+    do {
+        PyThreadState *thread = begin_interruptible_call(context);
+        status = kvf_store_open(context->handle, &desc, &handle);
+        end_interruptible_call(context, thread);
+    } while (status == KVF_ERROR_INTERRUPTED && resume_after_signal(context));
     if (handle) {
         store->handle = handle;
         store->next = context->stores;
         context->stores = store;
     }
-    return none_if(succeeded(status));
+    return none_if(status != KVF_ERROR_INTERRUPTED && succeeded(status));
 }
 
 /* Another thread may free `store` as soon as the interpreter lock is released. */

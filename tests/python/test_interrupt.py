@@ -94,6 +94,23 @@ def test_a_close_that_waits_for_the_device(gpu, fake, what):
     assert fake.library.kvf_fake_get(b"allocations") == before
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("what", ["host_pool", "pin", "store"])
+def test_pinning_that_takes_long(fake, what):
+    """Each page is a registration, so it cannot be over before the signal comes."""
+    size, registrations = 1 << 30, fake.library.kvf_fake_get(b"registrations")
+    with kvferry.Context(pin_chunk_bytes=4096) as ctx:
+        make = {
+            "host_pool": lambda: ctx.host_pool([size], 1),
+            "pin": lambda: ctx.pool(np.zeros((1, size), np.uint8), pin=True),
+            "store": lambda: kvferry.Store(ctx, [1 << 20], namespace="n", host_bytes=size),
+        }[what]
+        with pytest.raises(KeyboardInterrupt), ctrl_c():
+            make()
+        assert fake.library.kvf_fake_calls(b"cuMemHostRegister") < size // 4096
+    assert fake.library.kvf_fake_get(b"registrations") == registrations
+
+
 @pytest.mark.fake_driver
 def test_these_pass_against_the_fake_driver():
     environment = {"LD_LIBRARY_PATH": str(FAKE), "KVF_FAKE_ABORT": "1"}
