@@ -25,9 +25,10 @@ static void use_interrupt(int64_t answers)
 
 static void assert_backlog_ends_in_interrupt(const way *path, uint64_t items, uint64_t item_bytes)
 {
-    use_interrupt(0);
+    use_interrupt(INT64_MAX);
     request copy = copy_along(path, items, item_bytes);
     request last = copy_along(path, items, item_bytes);
+    answers_left = 0;
     gate *closed = gate_close(rig.stream);
     kvf_status status = KVF_OK;
     while ((status = submit(&copy, NULL)) == KVF_OK) {
@@ -39,13 +40,17 @@ static void assert_backlog_ends_in_interrupt(const way *path, uint64_t items, ui
     reference_copy(&copy);
     assert_pool(copy.dst);
     assert_pool(last.dst);
-    assert_copy(&last);
+    for (int i = 0; i < 400; i++) { /* more than a miscount would let through */
+        assert_finishes(start(&last));
+    }
+    assert_pool(last.dst);
 }
 
 TEST(a_wait_for_room_in_the_drivers_queue_is_interrupted)
 {
     assert_backlog_ends_in_interrupt(&(way){ON_DEVICE, IN_FILE, KVF_ROUTE_FILE}, 2, 64);
     assert_backlog_ends_in_interrupt(&(way){PAGEABLE, ON_DEVICE, KVF_ROUTE_CPU}, 2, 64);
+    assert_backlog_ends_in_interrupt(&(way){IN_FILE, PINNED, KVF_ROUTE_FILE}, 2, 64);
 }
 
 TEST(a_wait_for_room_in_the_context_is_interrupted)

@@ -8,7 +8,7 @@
 #define MIN_DEVICE_FRAME_BYTES (8 * KVF_MIB)
 #define FRAME_UNIT (4 * KVF_KIB)
 /* A little under what the driver queues on one stream. */
-#define MAX_BACKLOG 960
+#define MAX_QUEUED 960
 
 #define ACCEL(call, ...) feed->device->accel->ops->call(feed->device->accel, __VA_ARGS__)
 
@@ -20,10 +20,17 @@ static kvf_status wait_for_queue(const kvf_job *job)
     }
     for (int64_t since = kvf_now();; kvf_pause(since, 0)) {
         KVF_TRY(kvf_context_check_interrupt(job->context));
-        if (job->lane->backlog < MAX_BACKLOG) {
+        if (job->queued == NULL || *job->queued < MAX_QUEUED) {
             return KVF_OK;
         }
     }
+}
+
+kvf_status kvf_pipeline_join_queue(kvf_feed *feed)
+{
+    kvf_job *job = feed->job;
+    job->queued = &feed->device->queued[(uintptr_t)feed->stream % KVF_STREAM_COUNTERS];
+    return *job->queued >= MAX_QUEUED ? wait_for_queue(job) : KVF_OK;
 }
 
 kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_share)
@@ -42,7 +49,6 @@ kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_shar
                             .frame_bytes = kvf_min(wanted, room)};
     if (place == KVF_HOST) {
         feed->host_alias = job->lane->pinned.alias;
-        KVF_TRY(job->lane->backlog >= MAX_BACKLOG ? wait_for_queue(job) : KVF_OK);
     }
     kvf_chunker frames;
     kvf_chunker_init(&frames, &job->request, kvf_chunk_whole(&job->request),
@@ -123,7 +129,7 @@ static kvf_status pass_host_ring(kvf_feed *feed, kvf_chunk frame, uint32_t index
         KVF_TRY(ACCEL(park, flag_of(feed, &record->released), index - lead + 1, stream));
     }
     feed->frames_enqueued++;
-    feed->job->lane->backlog += KVF_OPERATIONS_PER_FRAME;
+    *feed->job->queued += KVF_OPERATIONS_PER_FRAME;
     KVF_TRY(near_hop(feed, frame, index, stream));
     return ACCEL(signal, flag_of(feed, &record->reached), index + 2, stream);
 }
@@ -177,7 +183,7 @@ static void through_ring(kvf_feed *feed, void *stream)
     pthread_mutex_lock(&lane->enqueuing);
     bool failed = note(feed, pass_frames(feed, stream)) != KVF_OK;
     if (feed->ring_place == KVF_HOST) {
-        lane->backlog += kvf_ring_operations(&feed->ring, feed->frames_enqueued);
+        *feed->job->queued += kvf_ring_operations(&feed->ring, feed->frames_enqueued);
     }
     if (failed && lane->used) {
         /* The wait for the lane's last user may be what failed, and its event is about to go. */
@@ -211,6 +217,7 @@ static bool enqueue_on(kvf_feed *feed, void *stream)
     if (job->lane != NULL) {
         through_ring(feed, stream);
     } else if (job->work != NULL) {
+        *job->queued += KVF_OPERATIONS_PER_FRAME;
         note(feed, start_host_work(feed, stream));
         park_until_work_ends(feed, 1, stream);
     } else if (job->plan.route == KVF_ROUTE_DMA) {

@@ -180,6 +180,9 @@ static kvf_status equip_host_route(kvf_feed *feed)
     if (is_file) {
         KVF_TRY(kvf_file_crew(job, &crew));
     }
+    if (feed->device != NULL) {
+        KVF_TRY(kvf_pipeline_join_queue(feed));
+    }
     if (job->request.sides[!job->request.far].place == KVF_DEVICE) {
         KVF_TRY(kvf_pipeline_take_ring(feed, KVF_HOST, true));
     }

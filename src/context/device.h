@@ -22,6 +22,8 @@ typedef struct kvf_tallies {
     uint32_t blocks_done, tiles_drawn;
 } kvf_tallies;
 
+#define KVF_STREAM_COUNTERS 4093
+
 struct kvf_device {
     kvf_context *context;
     kvf_accel *accel;
@@ -42,6 +44,9 @@ struct kvf_device {
 
     kvf_scratch scratch;
     kvf_lanes device_lanes, host_lanes;
+
+    /* Driver operations that wait for host work, by a hash of their stream. */
+    _Atomic int64_t queued[KVF_STREAM_COUNTERS];
 };
 
 /* Checks an ordinal, or picks one for KVF_CURRENT_DEVICE. */

@@ -8,10 +8,6 @@
 #define KVF_MAX_LANES 7
 #define KVF_MAX_SLOTS 8
 
-/* What a copy through a host ring puts in the driver's queue. */
-#define KVF_OPERATIONS_PER_COPY 5
-#define KVF_OPERATIONS_PER_FRAME 3
-
 typedef struct kvf_lane {
     pthread_mutex_t enqueuing; /* held while a copy is put on its stream */
     _Atomic uint32_t users;
@@ -22,7 +18,6 @@ typedef struct kvf_lane {
     kvf_pinned pinned; /* the ring of a host lane */
     void *idle;        /* an event: the latest copy has left the ring */
     bool used;
-    _Atomic int64_t backlog; /* driver operations behind frames that the workers have not done */
 
     /* A device lane runs its kernels beside the caller's stream, which carries the DMA. Each slot
      * has its own stream: a busy GPU has room only between two of the model's kernels, and a stream

@@ -37,6 +37,7 @@ struct kvf_ticket {
     kvf_lease lease;
     const uint32_t *bad_bits; /* in the lease; a kernel sets them */
     kvf_lane *lane;
+    _Atomic int64_t *queued; /* its stream's counter in the device, if it has host work */
     kvf_cufile_calls *cufile;
     /* Fails the positions of those calls that fell short. Makes no driver call. */
     void (*collect_cufile)(kvf_job *job);

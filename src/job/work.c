@@ -132,10 +132,10 @@ static void release_stream(const kvf_work *work, uint32_t frames)
     }
 }
 
-static void shorten_backlog(const kvf_work *work, int64_t operations)
+static void count_as_passed(const kvf_work *work, int64_t operations)
 {
-    if (work->job->lane != NULL) {
-        work->job->lane->backlog -= operations;
+    if (work->job->queued != NULL) {
+        *work->job->queued -= operations;
     }
 }
 
@@ -147,7 +147,7 @@ void kvf_shift_finish(kvf_shift *shift, const kvf_task *task)
     uint32_t handed_out = work->opened - !kvf_chunker_done(&work->tasks);
     while (work->released < handed_out &&
            work->unfinished[work->released % work->ring.slots] == 0) {
-        shorten_backlog(work, KVF_OPERATIONS_PER_FRAME);
+        count_as_passed(work, KVF_OPERATIONS_PER_FRAME);
         if (++work->released < work->ring.frames) {
             release_stream(work, work->released);
         }
@@ -188,7 +188,7 @@ static void end(kvf_work *work)
     if (work->ring_side == KVF_DST && work->released < work->ring.frames && is_lost(work)) {
         memset(kvf_pointer(work->ring.start), 0, work->ring.slots * work->ring.slot_bytes);
     }
-    shorten_backlog(work, kvf_ring_operations(&work->ring, work->released));
+    count_as_passed(work, kvf_ring_operations(&work->ring, work->released));
     release_stream(work, work->ring.frames);
     kvf_job_work_ended(work->job);
 }

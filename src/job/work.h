@@ -22,10 +22,16 @@ static inline uint64_t kvf_ring_slot(const kvf_ring *ring, uint32_t frame)
     return ring->start + frame % ring->slots * ring->slot_bytes;
 }
 
-/* The copy's share of its lane's backlog, without the frames before `first`. */
+/* What host work puts in the driver's queue: so much for each frame, and so much more for a ring.
+ */
+#define KVF_OPERATIONS_PER_FRAME 3
+#define KVF_OPERATIONS_PER_RING 5
+
+/* Without the frames before `first`. */
 static inline int64_t kvf_ring_operations(const kvf_ring *ring, uint32_t first)
 {
-    return KVF_OPERATIONS_PER_COPY + KVF_OPERATIONS_PER_FRAME * (int64_t)(ring->frames - first);
+    return (ring->start != 0 ? KVF_OPERATIONS_PER_RING : 0) +
+           KVF_OPERATIONS_PER_FRAME * (int64_t)(ring->frames - first);
 }
 
 typedef struct kvf_task {
