@@ -95,7 +95,10 @@ static bool parse_keys(PyObject *value, Keys *keys)
     }
     keys->count = (size_t)PyList_Size(items);
     keys->keys = PyMem_Malloc(keys->count * sizeof *keys->keys);
-    bool ok = keys->keys || fail(KVF_ERROR_NO_MEMORY, "no memory for the keys");
+    bool ok = keys->keys != NULL;
+    if (!ok) {
+        fail(KVF_ERROR_NO_MEMORY, "no memory for the keys");
+    }
     for (Py_ssize_t i = 0; ok && (size_t)i < keys->count; i++) {
         ok = parse_key(PyList_GetItem(items, i), i, &keys->keys[i]) &&
              (i % KEYS_BETWEEN_SIGNALS != KEYS_BETWEEN_SIGNALS - 1 || PyErr_CheckSignals() == 0);
@@ -369,7 +372,7 @@ static PyObject *store_locate(Store *store, PyObject *key_list)
             found = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)keys.count);
         }
     }
-    char *bytes = found ? PyBytes_AsString(found) : NULL;
+    char *bytes = found && tiers ? PyBytes_AsString(found) : NULL;
     for (size_t i = 0; bytes && i < keys.count; i++) {
         bytes[i] = (char)tiers[i];
     }

@@ -96,7 +96,8 @@ class Pool(_native.Pool):
         """The last field is what the pool holds while it is open."""
         held, words = guard(fields[-1])
         pool = super()._make(*fields[:-1], held)
-        pool._watch(words)
+        if words:
+            pool._watch(words)
         return pool
 
     def info(self) -> PoolInfo:

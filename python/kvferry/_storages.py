@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from kvferry._arrays import is_torch
+
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _STORAGE_BYTES = 72  # of a c10::StorageImpl, which is longer
 
@@ -69,7 +71,6 @@ def guard(keep: object) -> tuple[list[object], list[int]]:
 
     Those words are the addresses of host storages, which share_memory_() moves without a resize.
     """
-    torch = sys.modules.get("torch")
     array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
     held: list[object] = [keep]
     storages = {}
@@ -77,12 +78,12 @@ def guard(keep: object) -> tuple[list[object], list[int]]:
         if isinstance(value, array_type):
             # With a weak reference, not even refcheck=False resizes the array that owns the bytes.
             held += [weakref.ref(a) for a in (value, value.base) if isinstance(a, array_type)]
-        elif isinstance(value, getattr(torch, "Tensor", ())):
+        elif is_torch(value):
             with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
                 storage = value.untyped_storage()
                 storages[storage._cdata] = storage
     words = []
-    if storages and (fields := _find_fields(torch)):
+    if storages and (fields := _find_fields(sys.modules["torch"])):
         for key, storage in storages.items():
             if storage.resizable():
                 fixed = _fixed[key] = _FixedSize(storage, fields)

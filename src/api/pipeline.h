@@ -9,7 +9,8 @@
  */
 kvf_status kvf_pipeline_take_ring(kvf_feed *feed, kvf_place place, bool may_share);
 
-/* For an admitted job, which may be gone when this returns. A failure goes to the job. */
+/* For an admitted job, which stays until the caller clears `enqueuing`. A failure goes to the job.
+ */
 void kvf_pipeline_enqueue(kvf_feed *feed);
 
 /* For a job with host work on a stream. It may wait for room in the driver's queue. */

@@ -64,8 +64,9 @@ static void close_unlocked(size_t most_kept)
         return;
     }
     lock_idles();
-    for (size_t left = idle_count; left > 0 && most_kept > 0; left--) {
-        idle *entry = TAILQ_FIRST(&idles);
+    idle *entry = TAILQ_FIRST(&idles);
+    for (size_t left = idle_count; left > 0 && most_kept > 0 && entry != NULL; left--) {
+        idle *next = TAILQ_NEXT(entry, link);
         if (may_be_locked(entry->fd)) {
             TAILQ_REMOVE(&idles, entry, link);
             TAILQ_INSERT_TAIL(&idles, entry, link);
@@ -74,6 +75,7 @@ static void close_unlocked(size_t most_kept)
             close(entry->fd);
             forget(entry);
         }
+        entry = next;
     }
     unlock_idles();
 }

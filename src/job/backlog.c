@@ -166,7 +166,7 @@ static bool add(kvf_job *job)
 bool kvf_backlog_add_up_to(kvf_job *last)
 {
     kvf_job *next = last;
-    for (kvf_job *job = last; job != NULL && job->indexed == NULL;
+    for (kvf_job *job = TAILQ_PREV(last, kvf_job_list, link); job != NULL && job->indexed == NULL;
          job = TAILQ_PREV(job, kvf_job_list, link)) {
         next = job;
     }

@@ -52,12 +52,6 @@ static bool meets_footprint(void *footprint, kvf_range range)
     return kvf_footprint_meets(footprint, range);
 }
 
-/* A packed request counts in heads, which only its packed side holds. */
-static kvf_request as_stored(const kvf_request *request, int side)
-{
-    return kvf_side_is_packed(&request->sides[side]) ? *request : kvf_request_unpacked(request);
-}
-
 /* NULL where memory runs out. */
 static const kvf_footprint *bytes_of(const kvf_job *job, int side)
 {
@@ -66,7 +60,7 @@ static const kvf_footprint *bytes_of(const kvf_job *job, int side)
         return &job->turn->footprints[side];
     }
     if (bytes->side == NULL) {
-        kvf_request stored = as_stored(&job->request, side);
+        kvf_request stored = kvf_request_as_stored(&job->request, side);
         if (kvf_footprint_of_bytes(bytes, &stored, side) != KVF_OK) {
             kvf_footprint_free(bytes);
             *bytes = (kvf_footprint){0};
@@ -93,7 +87,7 @@ static bool touches(const kvf_job *job, int own, const kvf_request *earlier, int
         return false;
     }
     const kvf_footprint *bytes = side->ids != NULL && !side->indirect ? bytes_of(job, own) : NULL;
-    kvf_request stored = as_stored(earlier, which);
+    kvf_request stored = kvf_request_as_stored(earlier, which);
     return bytes == NULL || kvf_footprint_meets_bytes(bytes, &stored, which, &(uint64_t){0});
 }
 

@@ -151,6 +151,6 @@ kvf_status kvf_request_check_overlap(const kvf_request *request)
     if (!(shared || irregular) || dst->indirect) {
         return KVF_OK;
     }
-    kvf_request as_written = kvf_side_is_packed(dst) ? *request : kvf_request_unpacked(request);
+    kvf_request as_written = kvf_request_as_stored(request, KVF_DST);
     return check_bytes(&as_written, shared);
 }

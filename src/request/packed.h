@@ -19,6 +19,12 @@ kvf_status kvf_request_count_in_heads(kvf_request *request);
 kvf_request kvf_request_unpacked(const kvf_request *request);
 kvf_hop kvf_hop_unpacked(const kvf_hop *hop, kvf_request *twin);
 
+/* The request in the bytes that one side holds: heads if it is packed, else unpacked ones. */
+static inline kvf_request kvf_request_as_stored(const kvf_request *request, int side)
+{
+    return kvf_side_is_packed(&request->sides[side]) ? *request : kvf_request_unpacked(request);
+}
+
 /* The numbers of a pair's blocks that a chunk covers. */
 kvf_range kvf_chunk_blocks(const kvf_request *request, const kvf_chunk *chunk, uint32_t pair);
 

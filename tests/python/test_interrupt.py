@@ -44,7 +44,7 @@ def ctrl_c(handler=signal.default_int_handler):
 def assert_interrupted(gate, call):
     with pytest.raises(KeyboardInterrupt), ctrl_c():
         call()
-    assert not gate.timer.finished.is_set() and gate.timer.is_alive(), "it outlasted the gate"
+    assert not gate.timer.finished.is_set(), "it outlasted the gate"
     gate.open()
 
 

@@ -31,7 +31,14 @@ def require_positive(**sizes: int) -> None:
             raise refusal(name, "a positive integer", size)
 
 
-def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool = False, hold: bool = False) -> Pool:
+def borrow(
+    name: str,
+    views: Sequence[Tensor],
+    *,
+    paged: bool = False,
+    pin: bool = False,
+    hold: bool = False,
+) -> Pool:
     """A pool of the items that all the views have, on any accelerator. It holds them if asked."""
     if not views:
         raise InvalidError(f"{name} has no tensors")
@@ -49,7 +56,11 @@ def borrow(name: str, views: Sequence[Tensor], *, paged: bool = False, pin: bool
         raise InvalidError(f"{name} has no items")
     on_host = views[0].is_cpu
     return context().raw_pool(
-        planes, place="host" if on_host else "device", items=min(counts), pin=pin, keep=views if hold else None
+        planes,
+        place="host" if on_host else "device",
+        items=min(counts),
+        pin=pin,
+        keep=views if hold else None,
     )
 
 
