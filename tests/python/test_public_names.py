@@ -13,7 +13,8 @@ PACKAGE = Path(kvferry.__file__).parent
 PUBLIC_MODULES = sorted(
     str(path.relative_to(PACKAGE))
     for path in PACKAGE.rglob("*.py")
-    if path.name == "__init__.py" or not path.name.startswith("_")
+    if (path.name == "__init__.py" or not path.name.startswith("_"))
+    and not path.parent.name.startswith("_")
 )
 
 

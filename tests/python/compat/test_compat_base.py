@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import types
+import unittest.mock
 import weakref
 
 import pytest
@@ -299,6 +300,8 @@ def test_install_needs_its_engine(installed, drop_in):
 )
 def test_a_plugin_is_off_until_it_is_listed(installed, monkeypatch, register, variable, name):
     installed.update(dict.fromkeys(["sglang", "vllm", "vllm-ascend"], "0.1.2"))
+    factory = "vllm.distributed.kv_transfer.kv_connector.factory"
+    monkeypatch.setitem(sys.modules, factory, unittest.mock.Mock())
     monkeypatch.delenv(variable, raising=False)
     register()
     monkeypatch.setenv(variable, f"other,{name}_not")
