@@ -1,0 +1,126 @@
+/* Paths. A shell expands a command line, but nothing expands JSON, YAML or a Python string. */
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "core/parse.h"
+
+#define TOO_LONG "it is too long"
+
+typedef struct builder {
+    char *path;
+    size_t length;
+} builder;
+
+static const char *append(builder *to, kvf_text text)
+{
+    if (to->length + kvf_text_bytes(text) >= PATH_MAX) {
+        return TOO_LONG;
+    }
+    memcpy(to->path + to->length, text.at, kvf_text_bytes(text));
+    to->length += kvf_text_bytes(text);
+    to->path[to->length] = '\0';
+    return NULL;
+}
+
+/* Takes the name of a user, a variable or a scheme from the front of the text. */
+static bool take_word(kvf_text *text, const char *punctuation, char word[NAME_MAX])
+{
+    size_t length = 0;
+    for (; text->at < text->end && length < NAME_MAX - 1; text->at++) {
+        char letter = *text->at;
+        if (!(letter >= 'a' && letter <= 'z') && !(letter >= 'A' && letter <= 'Z') &&
+            !(letter >= '0' && letter <= '9' && length > 0) && !strchr(punctuation, letter)) {
+            break;
+        }
+        word[length++] = letter;
+    }
+    word[length] = '\0';
+    return length > 0;
+}
+
+static bool ends_component(kvf_text rest)
+{
+    return rest.at == rest.end || *rest.at == '/';
+}
+
+static const char *expand_home(builder *to, kvf_text *text)
+{
+    kvf_text rest = *text;
+    char user[NAME_MAX];
+    if (!kvf_skip(&rest, "~")) {
+        return NULL;
+    }
+    bool is_named = take_word(&rest, "_-.", user);
+    if (!ends_component(rest)) {
+        return NULL;
+    }
+    const char *home = is_named ? NULL : getenv("HOME"); /* NOLINT(concurrency-mt-unsafe) */
+    struct passwd entry;
+    char strings[4 * KVF_KIB];
+    if (home == NULL || *home == '\0') {
+        struct passwd *found = NULL;
+        int error = is_named ? getpwnam_r(user, &entry, strings, sizeof strings, &found)
+                             : getpwuid_r(getuid(), &entry, strings, sizeof strings, &found);
+        if (error != 0 || found == NULL) {
+            return "the home directory of its ~ is unknown";
+        }
+        home = entry.pw_dir;
+    }
+    *text = rest;
+    return append(to, kvf_text_of(home));
+}
+
+/* ${NAME} anywhere, and $NAME at the start of a component. Any other $ is part of a name. */
+static bool take_variable(kvf_text *text, bool starts_component, char name[NAME_MAX])
+{
+    kvf_text rest = *text;
+    bool found = kvf_skip(&rest, "${")
+                     ? take_word(&rest, "_", name) && kvf_skip(&rest, "}")
+                     : starts_component && kvf_skip(&rest, "$") && take_word(&rest, "_", name);
+    *text = found ? rest : *text;
+    return found;
+}
+
+static const char *expand_variables(builder *to, kvf_text text)
+{
+    const char *why = NULL;
+    while (why == NULL && text.at < text.end) {
+        char name[NAME_MAX];
+        if (!take_variable(&text, to->length == 0 || to->path[to->length - 1] == '/', name)) {
+            why = append(to, (kvf_text){text.at, text.at + 1});
+            text.at++;
+            continue;
+        }
+        const char *value = getenv(name); /* NOLINT(concurrency-mt-unsafe) */
+        why = value != NULL && *value != '\0' ? append(to, kvf_text_of(value))
+                                              : "it has a variable that is not set";
+    }
+    return why;
+}
+
+static bool is_url(kvf_text text)
+{
+    char scheme[NAME_MAX];
+    return take_word(&text, "+", scheme) && kvf_skip(&text, "://");
+}
+
+const char *kvf_parse_path(const char *typed, char path[PATH_MAX])
+{
+    builder to = {.path = path};
+    path[0] = '\0';
+    kvf_text text = kvf_text_of(typed);
+    struct stat facts;
+    if (lstat(typed, &facts) == 0) {
+        return append(&to, text);
+    }
+    text = kvf_trim(text);
+    kvf_skip(&text, "file://");
+    if (text.at == text.end || is_url(text)) {
+        return text.at == text.end ? "it is empty" : "it is a URL";
+    }
+    const char *why = expand_home(&to, &text);
+    return why != NULL ? why : expand_variables(&to, text);
+}
