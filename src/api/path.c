@@ -82,7 +82,7 @@ kvf_status kvf_path_query(kvf_context *context, const char *path, uint32_t flags
     }
     struct stat status;
     if (stat(path, &status) != 0) {
-        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot probe %.250s: %s", path,
+        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot probe %s: %s", path,
                            kvf_os_error_text(errno));
     }
     char copy[PATH_MAX];
@@ -93,7 +93,7 @@ kvf_status kvf_path_query(kvf_context *context, const char *path, uint32_t flags
     errno = EFBIG;
     int fd = kvf_file_size_is_allowed(PROBE_BYTES) ? mkostemp(name, O_CLOEXEC) : -1;
     if (fd < 0) {
-        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot make a file in %.250s: %s", directory,
+        return kvf_fail_os(KVF_ERROR_IO, errno, "cannot make a file in %s: %s", directory,
                            kvf_os_error_text(errno));
     }
     kvf_path_info found = {0};

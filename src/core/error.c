@@ -1,8 +1,9 @@
 #include "core/error.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
+
+#include "core/text.h"
 
 static _Thread_local char last_error[KVF_MESSAGE_BYTES];
 static _Thread_local int last_os_error;
@@ -19,12 +20,10 @@ int kvf_last_os_error(void)
 
 void kvf_set_os_error(int os_error, const char *format, ...)
 {
-    char message[KVF_MESSAGE_BYTES]; /* an argument may be the last error itself */
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    kvf_format_line(last_error, sizeof last_error, format, arguments);
     va_end(arguments);
-    memcpy(last_error, message, strlen(message) + 1);
     last_os_error = os_error;
 }
 

@@ -209,7 +209,7 @@ kvf_status kvf_io_failure(const kvf_io_op *op, int os_error, const char *cause)
 {
     char text[32];
     return kvf_fail_os(
-        KVF_ERROR_IO, os_error, "cannot %s %" PRIu64 " bytes at offset %" PRIu64 " of %.200s: %s",
+        KVF_ERROR_IO, os_error, "cannot %s %" PRIu64 " bytes at offset %" PRIu64 " of %s: %s",
         op->writes ? "write" : "read", op->bytes, op->offset, name_of(op->file, text), cause);
 }
 
@@ -238,7 +238,7 @@ static kvf_status late_failure(const kvf_file *file, const char *verb, int *os_e
 {
     char text[32];
     *os_error = errno;
-    return kvf_fail_os(KVF_ERROR_IO, *os_error, "cannot %s %.200s: %s", verb, name_of(file, text),
+    return kvf_fail_os(KVF_ERROR_IO, *os_error, "cannot %s %s: %s", verb, name_of(file, text),
                        kvf_os_error_text(*os_error));
 }
 

@@ -18,7 +18,7 @@
 
 static kvf_status file_error(const char *verb, const char *path, int error)
 {
-    return kvf_fail_os(KVF_ERROR_IO, error, "cannot %s %.250s: %s", verb, path,
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot %s %s: %s", verb, path,
                        kvf_os_error_text(error));
 }
 
@@ -44,8 +44,8 @@ static kvf_status open_file(kvf_file *file, const char *path, bool read_only, bo
 
 static kvf_status allocation_error(const kvf_file *file, uint64_t bytes, int error)
 {
-    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %.250s: %s",
-                       bytes, file->path, kvf_os_error_text(error));
+    return kvf_fail_os(KVF_ERROR_IO, error, "cannot allocate %" PRIu64 " bytes for %s: %s", bytes,
+                       file->path, kvf_os_error_text(error));
 }
 
 static bool lacks_space(const kvf_file *file, uint64_t bytes)
@@ -105,7 +105,7 @@ static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uin
         return file_error("use", file->path, errno);
     }
     if (!packed && memcmp(first, KVF_LABEL_MAGIC, sizeof first) == 0) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s is a packed pool, and desc.packed is none",
+        return kvf_fail(KVF_ERROR_INVALID, "%s is a packed pool, and desc.packed is none",
                         file->path);
     }
     bool unfinished = size == 0 || (packed && size == KVF_LABEL_USED_BYTES &&
@@ -123,8 +123,7 @@ static kvf_status make_room(kvf_pool_state *pool, const kvf_pool_desc *desc, uin
     }
     if ((uint64_t)size < bytes) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "%.250s is too small: it has %" PRIu64
-                        " bytes, and the pool needs %" PRIu64,
+                        "%s is too small: it has %" PRIu64 " bytes, and the pool needs %" PRIu64,
                         file->path, (uint64_t)size, bytes);
     }
     return KVF_OK;
@@ -188,7 +187,7 @@ static kvf_status settle_names(const kvf_pool_state *pool, const bool *created)
     return missing == NULL || used == NULL
                ? KVF_OK
                : kvf_fail_os(KVF_ERROR_IO, ENOENT,
-                             "%.140s is missing, though %.140s of the same pool is there; remove "
+                             "%s is missing, though %s of the same pool is there; remove "
                              "the rest to start anew",
                              missing->path, used->path);
 }

@@ -85,31 +85,29 @@ void kvf_pool_show_unpacked(kvf_pool_state *pool)
 static kvf_status compare_labels(const char *path, const label *found, const label *own)
 {
     if (memcmp(found->magic, own->magic, sizeof own->magic) != 0) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s is not a packed pool", path);
+        return kvf_fail(KVF_ERROR_INVALID, "%s is not a packed pool", path);
     }
     if (found->version != own->version) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s is in version %u of the packed format, not %u",
-                        path, found->version, own->version);
+        return kvf_fail(KVF_ERROR_INVALID, "%s is in version %u of the packed format, not %u", path,
+                        found->version, own->version);
     }
     if (found->code != own->code) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s is packed as %s, not %s", path,
+        return kvf_fail(KVF_ERROR_INVALID, "%s is packed as %s, not %s", path,
                         kvf_packing_name(found->code), kvf_packing_name(own->code));
     }
     if (found->stripe != own->stripe || found->stripes != own->stripes) {
-        return kvf_fail(KVF_ERROR_INVALID,
-                        "%.250s was made as desc.paths[%u] of %u, not [%u] of %u", path,
-                        found->stripe, found->stripes, own->stripe, own->stripes);
+        return kvf_fail(KVF_ERROR_INVALID, "%s was made as desc.paths[%u] of %u, not [%u] of %u",
+                        path, found->stripe, found->stripes, own->stripe, own->stripes);
     }
     if (memcmp(found, own, offsetof(label, identity)) != 0) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "%.250s was made for other planes: %u in slots of %" PRIu64
+                        "%s was made for other planes: %u in slots of %" PRIu64
                         " bytes, where the pool has %u in %" PRIu64,
                         path, found->plane_count, found->slot_bytes, own->plane_count,
                         own->slot_bytes);
     }
     if (found->stripe != 0 && found->identity != own->identity) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s belongs to another pool than desc.paths[0]",
-                        path);
+        return kvf_fail(KVF_ERROR_INVALID, "%s belongs to another pool than desc.paths[0]", path);
     }
     return KVF_OK;
 }

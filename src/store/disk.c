@@ -31,8 +31,8 @@ uint32_t kvf_disk_find(const kvf_disk *disk, const kvf_key *key)
 
 kvf_status kvf_disk_fail(kvf_store *store, const char *verb, int os_error)
 {
-    kvf_set_os_error(os_error, "the store in %.200s: cannot %s: %s", store->disk->directory.path,
-                     verb, kvf_os_error_text(os_error));
+    kvf_set_os_error(os_error, "the store in %s: cannot %s: %s", store->disk->directory.path, verb,
+                     kvf_os_error_text(os_error));
     kvf_trouble_note(&store->local_loss, KVF_ERROR_IO, os_error);
     kvf_store_complain(store, KVF_TALLY_DISK_ERRORS, 1);
     return KVF_ERROR_IO;
@@ -78,7 +78,7 @@ static kvf_status load_index(kvf_store *store)
         }
     }
     if (load.damaged > 0) {
-        kvf_set_error("the store in %.200s has damaged or truncated files; %zu blocks are dropped",
+        kvf_set_error("the store in %s has damaged or truncated files; %zu blocks are dropped",
                       disk->directory.path, (size_t)load.damaged);
         kvf_store_complain(store, KVF_TALLY_DAMAGED, load.damaged);
     }

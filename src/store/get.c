@@ -188,7 +188,7 @@ static void fetch(const kvf_store *store, batch *taken)
 static void release_disk_slot(kvf_store *store, uint32_t slot, bool damaged)
 {
     if (damaged) {
-        kvf_set_error("slot %u of the store in %.200s is damaged or cannot be read, and is dropped",
+        kvf_set_error("slot %u of the store in %s is damaged or cannot be read, and is dropped",
                       slot, store->disk->directory.path);
         kvf_store_complain(store, KVF_TALLY_DAMAGED, 1);
         kvf_disk_forget(store->disk, slot);

@@ -79,10 +79,11 @@ def test_a_handle_is_not_pickled_or_copied(my, name, duplicate):
     ],
 )
 def test_a_file_error_keeps_its_errno_and_any_name_also_when_pickled(my, call):
+    open(b"no\xff", "x").close()
     with pytest.raises(kvferry.FileError) as caught:
         call(my, b"no\xff/folder")
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
-        assert (error.errno, "no\udcff/folder" in str(error)) == (errno.ENOENT, True)
+        assert (error.errno, r"no\xff/folder" in str(error)) == (errno.ENOTDIR, True)
 
 
 def test_an_unread_file_error_keeps_its_errno(my, tmp_path):
