@@ -29,6 +29,7 @@ file(GLOB sources CONFIGURE_DEPENDS binding/*.c)
 add_library(kvferry_python MODULE ${sources})
 add_dependencies(kvferry_python kvferry_python_modules)
 target_compile_definitions(kvferry_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_include_directories(kvferry_python PRIVATE ../src)
 target_link_libraries(kvferry_python PRIVATE kvferry_static Python::Module)
 target_link_options(kvferry_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(

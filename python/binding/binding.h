@@ -198,6 +198,10 @@ bool store_init(PyObject *module);
 /* Closes all of them. False, with an exception, if one had lost a block. */
 bool stores_close(Context *context);
 
+/* ---- parse.c ---- */
+
+bool parsers_init(PyObject *module);
+
 /* ---- dlpack.c ---- */
 
 typedef struct Tensor {

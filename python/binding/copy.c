@@ -2,6 +2,8 @@
  * read with no Python code. */
 #include "binding.h"
 
+#include "core/parse.h"
+
 /* Both calls take the parameters from STREAM on. */
 typedef enum Parameter {
     DST,
@@ -117,6 +119,19 @@ static int64_t as_uint32(PyObject *value)
     return number < 0 || number > UINT32_MAX ? -1 : number;
 }
 
+/* False, with no exception, for anything but valid text. */
+static bool as_text(PyObject *value, kvf_text *text)
+{
+    Py_ssize_t count = 0;
+    const char *at = PyUnicode_Check(value) ? PyUnicode_AsUTF8AndSize(value, &count) : NULL;
+    if (!at) {
+        PyErr_Clear();
+        return false;
+    }
+    *text = (kvf_text){at, at + count};
+    return true;
+}
+
 /* The position of `value` among `count` names, or -1. */
 static int choose(PyObject *value, const char *const *choices, size_t count)
 {
@@ -125,7 +140,33 @@ static int choose(PyObject *value, const char *const *choices, size_t count)
             return (int)i;
         }
     }
+    kvf_text text;
+    for (size_t i = 0; as_text(value, &text) && i < count; i++) {
+        if (kvf_is_name(text, choices[i])) {
+            return (int)i;
+        }
+    }
     return -1;
+}
+
+static int as_switch(PyObject *value)
+{
+    kvf_text text;
+    bool on = false;
+    if (PyBool_Check(value) || !as_text(value, &text)) {
+        return PyObject_IsTrue(value);
+    }
+    return kvf_parse_switch(text, &on) ? -1 : on;
+}
+
+static int64_t as_count(PyObject *value)
+{
+    kvf_text text;
+    uint64_t count = 0;
+    if (PyLong_CheckExact(value) || !as_text(value, &text)) {
+        return as_uint32(value);
+    }
+    return kvf_parse_count(text, &count) || count > UINT32_MAX ? -1 : (int64_t)count;
 }
 
 static bool parse_route(PyObject *value, kvf_route *route)
@@ -147,7 +188,7 @@ static bool parse_io(PyObject *value, kvf_io *io)
 static bool parse_flag(PyObject *const *values, Parameter p, bool sets, uint32_t flag,
                        uint32_t *flags)
 {
-    int truth = is_given(values[p]) ? PyObject_IsTrue(values[p]) : !sets;
+    int truth = is_given(values[p]) ? as_switch(values[p]) : !sets;
     if (truth == sets) {
         *flags |= flag;
     }
@@ -179,7 +220,7 @@ static bool parse_options(const Context *context, PyObject *const *values, int d
                           kvf_copy_options *options)
 {
     *options = (kvf_copy_options){.size = sizeof *options};
-    int64_t max_blocks = is_given(values[MAX_BLOCKS]) ? as_uint32(values[MAX_BLOCKS]) : 0;
+    int64_t max_blocks = is_given(values[MAX_BLOCKS]) ? as_count(values[MAX_BLOCKS]) : 0;
     if (max_blocks < 0) {
         return fail_argument("max_blocks", "an integer from 0 to 4294967295", values[MAX_BLOCKS]);
     }

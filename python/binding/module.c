@@ -149,7 +149,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module && add_type(module, &context_spec, &context_type) &&
         add_type(module, &pool_spec, &pool_type) && add_type(module, &ticket_spec, &ticket_type) &&
         PyModule_AddStringConstant(module, "version", kvf_version()) == 0 && integers_init() &&
-        copy_init() && tickets_init() && store_init(module)) {
+        copy_init() && tickets_init() && store_init(module) && parsers_init(module)) {
         return module;
     }
     Py_XDECREF(module);
