@@ -1,17 +1,26 @@
-"""Checks of arguments, and their forms for C. Each refusal is an InvalidError with the name."""
+"""Checks of arguments, and their forms for C. Each refusal is an InvalidError with the name.
+
+A setting may be text, as from JSON or a template. The library parses that, for the command too.
+"""
 
 import contextlib
+import difflib
 import io
 import itertools
+import numbers
 import operator
 import os
-from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from typing import Any, TypeVar
 
+from kvferry import _native
 from kvferry._errors import InvalidError
 from kvferry._types import PACKINGS, Packing
 
+_Value = TypeVar("_Value")
+
 _MOST_ENTRIES = 65536  # KVF_MAX_PLANES; a pool has fewer files
+_MOST_SHOWN = 160
 
 
 def shown(value: Any) -> str:
@@ -21,9 +30,12 @@ def shown(value: Any) -> str:
             return f"{type(value).__name__} of shape {tuple(shape)}"
         if isinstance(value, list | tuple) and value and getattr(value[0], "shape", None):
             return f"a {type(value).__name__} that starts with {shown(value[0])}"
-        return f"{value!r:.80}"
+        text = repr(value)
     except (TypeError, ValueError):  # such as an integer of thousands of digits
         return f"this {type(value).__name__}"
+    if len(text) <= _MOST_SHOWN:
+        return text
+    return f"{text[: _MOST_SHOWN // 4]}...{text[-_MOST_SHOWN * 3 // 4 :]}"  # a path's end matters
 
 
 def refusal(name: str, wanted: str, value: object) -> InvalidError:
@@ -41,17 +53,101 @@ def unsigned(name: str, value: Any, bits: int = 64) -> int:
     return number
 
 
-def truth(name: str, value: object) -> bool:
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _parsed(
+    parser: Callable[[bytes], _Value], text: bytes, name: str, wanted: str, value: object
+) -> _Value:
+    try:
+        return parser(text)
+    except ValueError as cause:
+        raise InvalidError(f"{refusal(name, wanted, value)}: {cause}") from None
+
+
+def _number(parser: Callable[[bytes], int], name: str, wanted: str, value: Any) -> int:
+    """A Python number goes through the parser too, so that 1e9 and "1e9" cannot differ."""
+    text = value if isinstance(value, str) else None
+    if text is None and not isinstance(value, bool):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if isinstance(value, numbers.Number) and not hasattr(value, "__index__"):
+                text = repr(float(value))  # type: ignore[arg-type]
+            else:
+                text = str(operator.index(value))
+    if text is None:
+        raise refusal(name, wanted, value)
+    return _parsed(parser, _encoded(text), name, wanted, value)
+
+
+def is_unset(value: object) -> bool:
+    """JSON's null, or the empty text that a template makes of a variable that is not set."""
+    return value is None or (isinstance(value, str) and not _native.trim(_encoded(value)))
+
+
+def count(name: str, value: object, bits: int = 64, default: int | None = None) -> int:
+    """8, 8.0 or "8"."""
+    if default is not None and is_unset(value):
+        return default
+    wanted = f"an integer from 0 to 2**{bits} - 1"
+    return unsigned(name, _number(_native.parse_count, name, wanted, value), bits)
+
+
+def size(name: str, value: object, default: int | None = None) -> int:
+    """The bytes of 6.4e10, "64GiB" or "1.5 t". Every unit is a power of 1024."""
+    if default is not None and is_unset(value):
+        return default
+    return _number(_native.parse_size, name, "a size, such as 4096 or '64GiB'", value)
+
+
+def nanoseconds(name: str, value: object) -> int:
+    """Of 0.5, "0.5" or "500ms"."""
+    return _number(_native.parse_duration, name, "a time, such as 2 or '500ms'", value)
+
+
+def switch(name: str, value: object, default: bool = False) -> bool:
+    """True, 1, "true", "yes" or "on", or their opposite."""
+    if value is True or value is False:
+        return value
+    if is_unset(value):
+        return default
+    if isinstance(value, str | bytes):
+        text = _encoded(value) if isinstance(value, str) else value
+        return _parsed(_native.parse_switch, text, name, "True or False", value)
     try:
         return bool(value)
     except (RuntimeError, TypeError, ValueError):
         raise refusal(name, "True or False", value) from None
 
 
+def is_name(value: object, name: str) -> bool:
+    """Case, spaces, - _ and . do not count."""
+    return isinstance(value, str) and (value == name or _native.is_name(_encoded(value), name))
+
+
 def choice(name: str, value: object, choices: Sequence[str]) -> int:
-    if not isinstance(value, str) or value not in choices:
-        raise refusal(name, f"one of {', '.join(choices)}", value)
-    return choices.index(value)
+    for index, candidate in enumerate(choices):
+        if is_name(value, candidate):
+            return index
+    raise refusal(name, f"one of {', '.join(choices)}", value)
+
+
+def packing(name: str, value: object) -> Packing | None:
+    """Of "BF16", "bfloat16", "fp8_e4m3" or a dtype of PyTorch or NumPy. "none" is None."""
+    if is_unset(value):
+        return None
+    text = _encoded(value.__name__ if isinstance(value, type) else str(value))
+    code = _parsed(_native.parse_packing, text, name, f"one of {', '.join(PACKINGS)}", value)
+    return PACKINGS[code - 1] if code else None
+
+
+def refuse_unknown(what: str, keys: Iterable[object], known: Collection[str]) -> None:
+    """A misspelt key would leave its setting at the default, with no sign."""
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(str(key).lower(), known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"it has {', '.join(sorted(known))}"
+            raise InvalidError(f"{what} has no setting {shown(key)}; {hint}")
 
 
 def listed(name: str, values: Any, wanted: str) -> list[Any]:
@@ -70,17 +166,32 @@ def listed(name: str, values: Any, wanted: str) -> list[Any]:
     return found
 
 
-def c_path(name: str, path: Any) -> bytes:
-    with contextlib.suppress(TypeError, ValueError):
-        encoded = os.fsencode(path)
-        if encoded and b"\0" not in encoded:
-            return encoded
-    raise refusal(name, "the name of a file", path)
+def c_path(name: str, value: Any) -> bytes:
+    try:
+        encoded = os.fsencode(value)
+    except (TypeError, ValueError):
+        encoded = b""
+    if not encoded or b"\0" in encoded:
+        raise refusal(name, "the name of a file", value)
+    # A URL in the wrong setting may hold a password.
+    scheme, is_url, rest = os.fsdecode(encoded).partition("://")
+    quoted = f"{scheme}://..." if is_url and "@" in rest else value
+    return _parsed(_native.parse_path, encoded, name, "the name of a file", quoted)
 
 
-def c_device(device: int | None) -> int:
-    return -1 if device is None else unsigned("device", device, 31)
+def path(name: str, value: object) -> str:
+    """With ~ and variables expanded, and without white space round it."""
+    return os.fsdecode(c_path(name, value))
 
 
-def c_packing(packed: Packing | None) -> int:
-    return 0 if packed is None else 1 + choice("packed", packed, PACKINGS)
+def c_device(device: object) -> int:
+    """Of 0, "cuda:0" or a torch.device. -1 is the current one."""
+    if is_unset(device):
+        return -1
+    typed = str(device) if hasattr(device, "type") and hasattr(device, "index") else device
+    return _number(_native.parse_device, "device", "a device, such as 0 or 'cuda:0'", typed)
+
+
+def c_packing(packed: object) -> int:
+    found = packing("packed", packed)
+    return 0 if found is None else 1 + PACKINGS.index(found)

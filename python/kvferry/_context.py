@@ -9,7 +9,19 @@ from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 from kvferry import _native
-from kvferry._arguments import c_device, c_packing, c_path, choice, listed, truth, unsigned
+from kvferry._arguments import (
+    c_device,
+    c_packing,
+    c_path,
+    choice,
+    count,
+    is_unset,
+    listed,
+    refusal,
+    size,
+    switch,
+    unsigned,
+)
 from kvferry._arrays import describe, is_array, plane_of
 from kvferry._errors import Error, InvalidError, close_after_block, logger, refuse_pickling
 from kvferry._pool import Like, Pool, c_planes, planes_like
@@ -17,12 +29,16 @@ from kvferry._types import (
     PLACES,
     AddressInfo,
     ContextInfo,
+    Count,
+    Device,
     DeviceInfo,
     Packing,
     Path,
     PathInfo,
     Place,
     Plane,
+    Size,
+    Switch,
     Tensor,
     none_if_negative,
 )
@@ -66,25 +82,25 @@ class Context(_native.Context):
         *,
         accelerator: Literal["auto", "none", "cuda", "ascend"] = "auto",
         favor: Literal["balance", "copy", "model"] = "balance",
-        cpu_threads: int = 0,
-        max_blocks: int = 0,
-        device_staging_bytes: int = 0,
-        host_staging_bytes: int = 0,
-        pin_chunk_bytes: int = 0,
-        batch: bool = True,
-        huge_pages: bool = True,
+        cpu_threads: Count = 0,
+        max_blocks: Count = 0,
+        device_staging_bytes: Size = 0,
+        host_staging_bytes: Size = 0,
+        pin_chunk_bytes: Size = 0,
+        batch: Switch = True,
+        huge_pages: Switch = True,
     ) -> None:
         self._open(
-            choice("accelerator", accelerator, _ACCELERATORS),
-            (0 if truth("batch", batch) else _NO_BATCH)
-            | (0 if truth("huge_pages", huge_pages) else _NO_HUGE_PAGES),
-            unsigned("cpu_threads", cpu_threads, 32),
-            unsigned("max_blocks", max_blocks, 32),
-            unsigned("device_staging_bytes", device_staging_bytes),
-            unsigned("host_staging_bytes", host_staging_bytes),
-            unsigned("pin_chunk_bytes", pin_chunk_bytes),
+            choice("accelerator", "auto" if is_unset(accelerator) else accelerator, _ACCELERATORS),
+            (0 if switch("batch", batch, True) else _NO_BATCH)
+            | (0 if switch("huge_pages", huge_pages, True) else _NO_HUGE_PAGES),
+            count("cpu_threads", cpu_threads, 32, default=0),
+            count("max_blocks", max_blocks, 32, default=0),
+            size("device_staging_bytes", device_staging_bytes, default=0),
+            size("host_staging_bytes", host_staging_bytes, default=0),
+            size("pin_chunk_bytes", pin_chunk_bytes, default=0),
             _LOG_DEBUG if logger.isEnabledFor(logging.DEBUG) else _LOG_WARNING,
-            choice("favor", favor, _FAVORS),
+            choice("favor", "balance" if is_unset(favor) else favor, _FAVORS),
         )
         _contexts.add(self)
 
@@ -98,9 +114,9 @@ class Context(_native.Context):
         self,
         tensors: Tensor | Iterable[Tensor],
         *,
-        paged: bool = False,
-        pin: bool = False,
-        read_only: bool = False,
+        paged: Switch = False,
+        pin: Switch = False,
+        read_only: Switch = False,
     ) -> Pool:
         """Borrow tensors, one plane each. Axis 0 is the item; if `paged`, axes 0 and 1 are.
 
@@ -108,16 +124,16 @@ class Context(_native.Context):
         pool closes. A read-only array makes a read-only pool.
         """
         given = [tensors] if is_array(tensors) else listed("tensors", tensors, "a list of tensors")
-        paged, read_only = truth("paged", paged), truth("read_only", read_only)
+        paged, read_only = switch("paged", paged), switch("read_only", read_only)
         arrays = [describe(tensor, f"tensors[{i}]") for i, tensor in enumerate(given)]
         planes, counts = zip(
             *[plane_of(array, f"tensors[{i}]", paged) for i, array in enumerate(arrays)],
             strict=True,
         )
         places = ["the host" if a.device is None else f"device {a.device}" for a in arrays]
-        for i, (count, place) in enumerate(zip(counts, places, strict=True)):
-            if count != counts[0]:
-                raise InvalidError(f"tensors[{i}] has {count} items, but tensors[0] {counts[0]}")
+        for i, (items, place) in enumerate(zip(counts, places, strict=True)):
+            if items != counts[0]:
+                raise InvalidError(f"tensors[{i}] has {items} items, but tensors[0] {counts[0]}")
             if place != places[0]:
                 raise InvalidError(f"tensors[{i}] is on {place}, but tensors[0] on {places[0]}")
         return self.raw_pool(
@@ -135,28 +151,28 @@ class Context(_native.Context):
         planes: Iterable[Plane],
         *,
         place: Literal["host", "device"],
-        items: int,
-        device: int | None = None,
-        pin: bool = False,
-        read_only: bool = False,
+        items: Count,
+        device: Device | None = None,
+        pin: Switch = False,
+        read_only: Switch = False,
         keep: object = None,
     ) -> Pool:
         """Borrow memory by its addresses. `keep` is held for as long as the pool uses it.
 
         Host addresses cannot be checked: they must stay valid until the pool is closed.
         """
-        choice("place", place, PLACES[:2])
-        flags = _PIN * truth("pin", pin) | _READ_ONLY * truth("read_only", read_only)
+        known = PLACES[choice("place", place, PLACES[:2])]
+        flags = _PIN * switch("pin", pin) | _READ_ONLY * switch("read_only", read_only)
         words = c_planes(listed("planes", planes, "a list of kvferry.Plane"))
-        return self._make_pool(place, words, items, flags, device, wraps=True, keep=keep)
+        return self._make_pool(known, words, items, flags, device, wraps=True, keep=keep)
 
     def host_pool(
         self,
         like: Like,
-        items: int,
+        items: Count,
         *,
-        device: int | None = None,
-        initial_items: int | None = None,
+        device: Device | None = None,
+        initial_items: Count | None = None,
         packed: Packing | None = None,
     ) -> Pool:
         """Allocate zeroed host memory, pinned for `device` where there is an accelerator.
@@ -165,7 +181,7 @@ class Context(_native.Context):
         can be used at once. `packed` names the type of the values, which then travel packed.
         A pool that the machine cannot hold raises NoMemoryError.
         """
-        flags, initial = (0, 0) if initial_items is None else (_GROW, initial_items)
+        flags, initial = (0, 0) if is_unset(initial_items) else (_GROW, initial_items)
         return self._make_pool(
             "host",
             c_planes(planes_like(like)),
@@ -176,7 +192,7 @@ class Context(_native.Context):
             packed=packed,
         )
 
-    def device_pool(self, like: Like, items: int, *, device: int | None = None) -> Pool:
+    def device_pool(self, like: Like, items: Count, *, device: Device | None = None) -> Pool:
         """Allocate device memory, not zeroed. With no accelerator, raise UnavailableError."""
         return self._make_pool("device", c_planes(planes_like(like)), items, 0, device)
 
@@ -184,10 +200,10 @@ class Context(_native.Context):
         self,
         path: Path | Iterable[Path],
         like: Like,
-        items: int,
+        items: Count,
         *,
-        read_only: bool = False,
-        direct: bool | None = None,
+        read_only: Switch = False,
+        direct: Switch | None = None,
         packed: Packing | None = None,
     ) -> Pool:
         """Create a file, or open it with its contents. Several paths stripe the items.
@@ -198,9 +214,9 @@ class Context(_native.Context):
         is_one = isinstance(path, str | bytes | os.PathLike)
         names = [path] if is_one else listed("path", path, "a file name, or a list of them")
         paths = tuple(c_path("path", name) for name in names)
-        flags = _READ_ONLY * truth("read_only", read_only)
-        if direct is not None:
-            flags |= _DIRECT if truth("direct", direct) else _BUFFERED
+        flags = _READ_ONLY * switch("read_only", read_only)
+        if not is_unset(direct):
+            flags |= _DIRECT if switch("direct", direct) else _BUFFERED
         return self._make_pool(
             "file", c_planes(planes_like(like)), items, flags, None, paths=paths, packed=packed
         )
@@ -209,12 +225,12 @@ class Context(_native.Context):
         self,
         place: Place,
         planes: bytes,
-        items: int,
+        items: Count,
         flags: int,
-        device: int | None,
+        device: Device | None,
         *,
         wraps: bool = False,
-        initial: int = 0,
+        initial: Count | None = 0,
         packed: Packing | None = None,
         paths: tuple[bytes, ...] = (),
         keep: object = None,
@@ -224,10 +240,10 @@ class Context(_native.Context):
             wraps,
             PLACES.index(place),
             c_device(device),
-            unsigned("items", items),
+            count("items", items),
             planes,
             flags,
-            unsigned("initial_items", initial),
+            count("initial_items", initial),
             c_packing(packed),
             paths,
             keep,
@@ -253,9 +269,11 @@ class Context(_native.Context):
             no_io_uring=no_uring,
         )
 
-    def device_info(self, device: int = 0) -> DeviceInfo:
+    def device_info(self, device: Device = 0) -> DeviceInfo:
         """What a device is. With no accelerator, raise UnavailableError."""
-        name, memory, cores, architecture, node = self._device_info(unsigned("device", device, 31))
+        if (number := c_device(device)) < 0:
+            raise refusal("device", "a device with its number", device)
+        name, memory, cores, architecture, node = self._device_info(number)
         return DeviceInfo(
             name=name,
             memory_bytes=memory,
@@ -271,12 +289,12 @@ class Context(_native.Context):
             place=PLACES[place], device=none_if_negative(device), pinned=bool(pinned)
         )
 
-    def path_info(self, path: Path, *, cufile: bool = False) -> PathInfo:
+    def path_info(self, path: Path, *, cufile: Switch = False) -> PathInfo:
         """Probe a directory, or the directory of a file, with real I/O on a temporary file.
 
         `cufile` also starts cuFile, and asks whether it accepts the file.
         """
-        fields = self._path_info(c_path("path", path), _PATH_CUFILE * truth("cufile", cufile))
+        fields = self._path_info(c_path("path", path), _PATH_CUFILE * switch("cufile", cufile))
         name, free, alignment, preallocates, io, no_cufile = fields
         return PathInfo(
             file_system=name,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from kvferry import _native
-from kvferry._arguments import listed, refusal, unsigned
+from kvferry._arguments import listed, refusal, size, unsigned
 from kvferry._arrays import DLPACK_CPU, DLPACK_CUDA
 from kvferry._errors import InvalidError, refuse_pickling
 from kvferry._storages import guard
@@ -18,6 +18,7 @@ from kvferry._types import (
     Place,
     Plane,
     PoolInfo,
+    Size,
     none_if_negative,
     plane_words,
 )
@@ -171,7 +172,7 @@ class Pool(_native.Pool):
         )
 
 
-Like: TypeAlias = Pool | Sequence[int]
+Like: TypeAlias = Pool | Sequence[Size]
 """A pool, or the bytes of an item in each plane."""
 
 
@@ -182,7 +183,7 @@ def planes_like(like: Like) -> Sequence[Plane]:
     sizes = listed("like", like, wanted)
     if getattr(sizes[0], "shape", None):  # tensors, in place of the pool over them
         raise refusal("like", wanted, like)
-    return [Plane(segment_bytes=unsigned(f"like[{i}]", size)) for i, size in enumerate(sizes)]
+    return [Plane(segment_bytes=size(f"like[{i}]", one)) for i, one in enumerate(sizes)]
 
 
 def _c_plane(index: int, plane: Plane) -> bytes:

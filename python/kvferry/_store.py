@@ -1,15 +1,25 @@
 """The prefix store: keyed blocks in host memory, on disk, and on Valkey or Redis."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from kvferry import _native, _streams
-from kvferry._arguments import c_device, c_packing, c_path, refusal, truth, unsigned
+from kvferry._arguments import (
+    c_device,
+    c_packing,
+    c_path,
+    count,
+    is_unset,
+    nanoseconds,
+    refusal,
+    size,
+    switch,
+    unsigned,
+)
 from kvferry._context import Context
 from kvferry._errors import InvalidError, close_after_block, refuse_pickling
 from kvferry._pool import Like, Pool, c_planes, planes_like
-from kvferry._types import Integers, Packing, Path
+from kvferry._types import Count, Device, Integers, Packing, Path, Size
 
 Keys: TypeAlias = Sequence[bytes | str]
 """A key of 32 bytes is used as it is. Any other is hashed, and text is UTF-8."""
@@ -32,15 +42,37 @@ def _as_bytes(name: str, value: object) -> bytes:
     raise InvalidError(f"{name} must be text or bytes, not {type(value).__name__}")
 
 
+def _as_word(name: str, value: object) -> bytes:
+    """YAML, and a template with no quotes, make a number of 2024."""
+    is_number = type(value) is int and value.bit_length() <= 64
+    return _as_bytes(name, str(value) if is_number else value)
+
+
 def _as_c_string(name: str, value: object) -> bytes | None:
-    encoded = None if value is None else _as_bytes(name, value)
+    encoded = None if is_unset(value) else _as_word(name, value)
     if encoded and b"\0" in encoded:
         raise InvalidError(f"{name} has a zero byte in it")
     return encoded
 
 
 def _as_c_path(name: str, path: Path | None) -> bytes | None:
-    return None if path is None else c_path(name, path)
+    return None if is_unset(path) else c_path(name, path)
+
+
+def _password(value: object) -> bytes | None:
+    """Text that was read from a file ends with a line break. Spaces may be part of a password."""
+    if isinstance(value, str):
+        value = _as_bytes("password", value.rstrip("\r\n")) or None
+    return _as_c_string("password", value)
+
+
+def _timeout(value: object) -> int:
+    if is_unset(value):
+        return 0
+    found = nanoseconds("remote_timeout", value)
+    if not 0 < found <= 3600 * 10**9:
+        raise refusal("remote_timeout", "over 0 and at most 3600 s", value)
+    return found
 
 
 def _on_host(values: Any) -> Any:
@@ -58,10 +90,10 @@ def _plane_range(planes: range | int | None) -> tuple[int, int]:
     return start, unsigned("planes.stop", planes.stop, 32) - start
 
 
-def prefix_keys(token_ids: Integers, page_tokens: int, *, salt: bytes | str = b"") -> list[bytes]:
+def prefix_keys(token_ids: Integers, page_tokens: Count, *, salt: bytes | str = b"") -> list[bytes]:
     """A key for each full page, which stands for the salt and every token up to the page's end."""
     return _native.prefix_keys(
-        _on_host(token_ids), unsigned("page_tokens", page_tokens, 32), _as_bytes("salt", salt)
+        _on_host(token_ids), count("page_tokens", page_tokens, 32), _as_bytes("salt", salt)
     )
 
 
@@ -85,39 +117,35 @@ class Store(_native.Store):
         *,
         namespace: bytes | str,
         packed: Packing | None = None,
-        host_bytes: int = 0,
+        host_bytes: Size = 0,
         path: Path | None = None,
-        disk_bytes: int = 0,
+        disk_bytes: Size = 0,
         remote: str | None = None,
         password: bytes | str | None = None,
         tls_ca_file: Path | None = None,
         tls_cert_file: Path | None = None,
         tls_key_file: Path | None = None,
-        remote_timeout: float = 2.0,
-        threads: int = 0,
-        device: int | None = None,
+        remote_timeout: float | str = 2.0,
+        threads: Count = 0,
+        device: Device | None = None,
     ) -> None:
         if not isinstance(context, Context):
             raise refusal("context", "a kvferry.Context", context)
-        if not isinstance(remote_timeout, int | float) or not 0 < remote_timeout <= 3600:
-            raise refusal(
-                "remote_timeout", "an int or float over 0 and at most 3600 s", remote_timeout
-            )
-        if device is None and isinstance(like, Pool):
+        if is_unset(device) and isinstance(like, Pool):
             device = like._layout.device
         self._open(
             context,
             c_planes(planes_like(like)),
             c_device(device),
             c_packing(packed),
-            _as_bytes("namespace", namespace),
-            unsigned("host_bytes", host_bytes),
-            unsigned("disk_bytes", disk_bytes),
-            math.ceil(remote_timeout * 1e9),
-            unsigned("threads", threads, 32),
+            _as_word("namespace", namespace),
+            size("host_bytes", host_bytes, default=0),
+            size("disk_bytes", disk_bytes, default=0),
+            _timeout(remote_timeout),
+            count("threads", threads, 32, default=0),
             _as_c_path("path", path),
             _as_c_string("remote", remote),
-            _as_c_string("password", password),
+            _password(password),
             _as_c_path("tls_ca_file", tls_ca_file),
             _as_c_path("tls_cert_file", tls_cert_file),
             _as_c_path("tls_key_file", tls_key_file),
@@ -140,7 +168,7 @@ class Store(_native.Store):
         ticket is done when `src` has been read; flush() reports what the lower tiers lose.
         With wait=False, blocks for which there is no free slot now are left out.
         """
-        flags = 0 if truth("wait", wait) else _NO_WAIT
+        flags = 0 if switch("wait", wait, True) else _NO_WAIT
         return self._request(False, keys, src, ids, None, stream, kernels, flags)
 
     def get(
@@ -188,7 +216,7 @@ class Store(_native.Store):
             handle = _streams.current(-1 if device is None else device)
         else:
             handle = 0
-        flags |= 0 if truth("kernels", kernels) else _NO_KERNELS
+        flags |= 0 if switch("kernels", kernels, True) else _NO_KERNELS
         return self._submit(gets, keys, pool, _on_host(ids), *_plane_range(planes), handle, flags)
 
     def __enter__(self: _Store) -> _Store:

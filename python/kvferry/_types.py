@@ -12,6 +12,11 @@ Packing: TypeAlias = Literal["bf16", "fp16", "fp8"]
 Route: TypeAlias = Literal["auto", "dma", "staged", "kernel", "cpu", "file"]
 Io: TypeAlias = Literal["auto", "threads", "io_uring", "cufile"]
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+# A setting may also be text, such as "8", "64GiB", "false" or "cuda:0".
+Count: TypeAlias = int | str
+Size: TypeAlias = int | float | str
+Switch: TypeAlias = bool | str
+Device: TypeAlias = int | str
 
 PLACES: tuple[Place, ...] = ("host", "device", "file")
 PACKINGS: tuple[Packing, ...] = ("bf16", "fp16", "fp8")

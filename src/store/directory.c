@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,8 +60,8 @@ static kvf_status os_failure(const char *verb, const char *name, int os_error)
 static kvf_status name_the_store(const char *path, kvf_status status)
 {
     return status == KVF_OK ? KVF_OK
-                            : kvf_fail_os(status, kvf_last_os_error(), "the store in %.120s: %s",
-                                          path, kvf_last_error());
+                            : kvf_fail_os(status, kvf_last_os_error(), "the store in %s: %s", path,
+                                          kvf_last_error());
 }
 
 static uint64_t file_bytes(int fd)
@@ -198,11 +199,34 @@ static kvf_status enter(kvf_directory *directory, const char *path, int lock)
     return KVF_OK;
 }
 
+/* With its parents. Returns 0 or an errno. */
+static int make_folder(const char *path)
+{
+    char name[PATH_MAX];
+    if (*path == '\0') {
+        return ENOENT;
+    }
+    if (snprintf(name, sizeof name, "%s/", path) >= (int)sizeof name) {
+        return ENAMETOOLONG;
+    }
+    int error = 0;
+    for (char *end = name; error == 0 && (end = strchr(end + 1, '/')) != NULL; *end = '/') {
+        *end = '\0';
+        if (mkdir(name, 0700) == 0) {
+            error = end[1] != '\0' ? kvf_file_sync_name(name) : 0; /* write_header has the last */
+        } else if (errno != EEXIST) {
+            error = errno;
+        }
+    }
+    return error;
+}
+
 static kvf_status open_for_writing(kvf_directory *directory, const char *path,
                                    const kvf_schema *schema)
 {
-    if (mkdir(path, 0700) != 0 && errno != EEXIST) {
-        return os_failure("make", "the directory", errno);
+    int error = access(path, F_OK) == 0 ? 0 : make_folder(path);
+    if (error != 0) {
+        return os_failure("make", "the directory", error);
     }
     KVF_TRY(enter(directory, path, LOCK_EX));
     if (exists(directory, HEADER)) {

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "store/table.h"
 
 #define MAGIC "KVFSTORE"
@@ -15,6 +16,9 @@ enum { VERSION_AT = 8, ENCODING_AT = 12, PLANE_COUNT_AT = 16, NAME_BYTES_AT = 20
 enum { BLOCK_BYTES_AT = 24, PLANES_AT = 32 };
 enum { RECORD_ENVELOPE_AT = 32, RECORD_STAMP_AT = 48, RECORD_SUM_AT = 56 };
 enum { ENVELOPE_LENGTH_AT = 8, ENVELOPE_ENCODING_AT = 12 };
+
+/* Of a namespace in a message, which has room for two and a path. */
+enum { QUOTED_BYTES = 80, LEAD_BYTES = 24, QUOTE_BYTES = 108 };
 
 static size_t header_bytes_for(uint64_t plane_count, uint64_t name_bytes)
 {
@@ -115,6 +119,36 @@ void kvf_schema_print_name(const kvf_schema *schema, char *text, size_t text_byt
     text[length] = '\0';
 }
 
+/* A name that is too long to show is shown round the first byte that differs. */
+static void quote_near(char text[QUOTE_BYTES], kvf_bytes name, size_t difference)
+{
+    const char *bytes = name.data;
+    size_t start = name.count > QUOTED_BYTES ? difference - kvf_min(difference, LEAD_BYTES) : 0;
+    size_t end = kvf_min(start + QUOTED_BYTES, name.count);
+    for (size_t i = 0; i < 3; i++) { /* not within a character */
+        start -= start > 0 && (bytes[start] & 0xc0) == 0x80;
+        end -= end < name.count && (bytes[end] & 0xc0) == 0x80;
+    }
+    char part[QUOTE_BYTES - 6];
+    kvf_escape(part, sizeof part, (kvf_text){bytes + start, bytes + end});
+    snprintf(text, QUOTE_BYTES, "%s%s%s", start > 0 ? "..." : "", part,
+             end < name.count ? "..." : "");
+}
+
+static kvf_status refuse_name_space(kvf_bytes found, kvf_bytes wanted)
+{
+    size_t same = 0;
+    while (same < kvf_min(found.count, wanted.count) &&
+           ((const char *)found.data)[same] == ((const char *)wanted.data)[same]) {
+        same++;
+    }
+    char names[2][QUOTE_BYTES];
+    quote_near(names[0], found, same);
+    quote_near(names[1], wanted, same);
+    return kvf_fail(KVF_ERROR_INVALID, "it holds the namespace \"%s\", not \"%s\"", names[0],
+                    names[1]);
+}
+
 kvf_status kvf_schema_match(const kvf_schema *found, const kvf_schema *wanted)
 {
     if (found->plane_count != wanted->plane_count) {
@@ -134,11 +168,7 @@ kvf_status kvf_schema_match(const kvf_schema *found, const kvf_schema *wanted)
                         kvf_packing_name(found->packed), kvf_packing_name(wanted->packed));
     }
     if (memcmp(&found->identity, &wanted->identity, sizeof found->identity) != 0) {
-        char names[2][80];
-        kvf_schema_print_name(found, names[0], sizeof names[0]);
-        kvf_schema_print_name(wanted, names[1], sizeof names[1]);
-        return kvf_fail(KVF_ERROR_INVALID, "it holds the namespace \"%s\", not \"%s\"", names[0],
-                        names[1]);
+        return refuse_name_space(found->name_space, wanted->name_space);
     }
     return KVF_OK;
 }

@@ -6,6 +6,7 @@ In a name, lf is layer_first, pf page_first and ph page_head, and the source's c
 import os
 from collections.abc import Sequence
 
+from kvferry._arguments import count
 from kvferry._errors import InvalidError, RangeError
 from kvferry._types import Spans
 from kvferry.compat._runtime import context, drop_in
@@ -19,8 +20,8 @@ from kvferry.compat._sglang_layouts import (
 )
 from kvferry.compat._tensors import Tensor, copy_items, describe, pools_of, rows
 
-_setting = os.environ.get("SGLANG_HICACHE_BLOCK_QUOTA", "")
-_MLA_QUOTA = int(_setting) if _setting.isdecimal() else None
+_QUOTA_VARIABLE = "SGLANG_HICACHE_BLOCK_QUOTA"
+_MLA_QUOTA = count(_QUOTA_VARIABLE, os.environ.get(_QUOTA_VARIABLE), 32, default=0) or None
 
 
 @drop_in

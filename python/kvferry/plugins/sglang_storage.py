@@ -9,6 +9,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
 import kvferry
+from kvferry._arguments import is_unset, path, refuse_unknown, switch
 from kvferry._errors import logger
 
 __all__ = ["KvferryStorage"]
@@ -16,6 +17,14 @@ __all__ = ["KvferryStorage"]
 _STORE_SETTINGS = (
     *("host_bytes", "disk_bytes", "threads", "remote", "remote_timeout", "password"),
     *("tls_ca_file", "tls_cert_file", "tls_key_file", "packed"),
+)
+_KNOWN_SETTINGS = (
+    *_STORE_SETTINGS,
+    *("path", "namespace"),
+    # SGLang's own
+    *("backend_name", "module_path", "class_name", "interface_v1", "tp_lcm_size"),
+    *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+    "hicache_storage_pass_prefix_keys",
 )
 
 
@@ -45,9 +54,12 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
     def __init__(self, config: Any, arguments: object = None) -> None:
         self._config = config
         self._settings = config.extra_config or {}
-        self._direct = bool(self._settings.get("interface_v1"))
+        refuse_unknown("kvferry's storage back end", self._settings, _KNOWN_SETTINGS)
+        self._direct = switch("interface_v1", self._settings.get("interface_v1"))
+        self._settings["interface_v1"] = self._direct  # SGLang would take "0" as true
+        self._has_remote = not is_unset(self._settings.get("remote"))
         self._replicated = getattr(config, "is_rank_replicated", config.is_mla_model)
-        if self._replicated and config.tp_size > 1 and not self._settings.get("remote"):
+        if self._replicated and config.tp_size > 1 and not self._has_remote:
             raise kvferry.InvalidError(
                 "one rank writes this model's pages and every rank reads them, which needs remote"
             )
@@ -73,11 +85,11 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _folder(self) -> Path | None:
         """Each process needs a directory of its own."""
-        if not self._settings.get("path"):
+        if is_unset(self._settings.get("path")):
             return None
         axes = {"dp": "dp_rank", "pp": "pp_rank", "cp": "attn_cp_rank", "tp": "tp_rank"}
         name = "-".join(f"{axis}{getattr(self._config, rank, 0)}" for axis, rank in axes.items())
-        return Path(self._settings["path"], name)
+        return Path(path("path", self._settings["path"]), name)
 
     def _open(self) -> kvferry.Store:
         config, host = self._config, self.mem_pool_host
@@ -90,12 +102,10 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
             "pp": [config.pp_rank, config.pp_size],
             "cp": [config.attn_cp_rank, config.attn_cp_size],
         }
-        if folder := self._folder():
-            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         settings = {key: self._settings[key] for key in _STORE_SETTINGS if key in self._settings}
         namespace = json.dumps(meaning).replace('"', "'")
         return kvferry.Store(
-            self._context, self._like, namespace=namespace, path=folder, **settings
+            self._context, self._like, namespace=namespace, path=self._folder(), **settings
         )
 
     def _move(
@@ -175,7 +185,7 @@ class KvferryStorage(HiCacheStorage):  # type: ignore[misc]
         return self.store.lookup([key]) == 1
 
     def clear(self) -> None:
-        if self._settings.get("remote"):
+        if self._has_remote:
             raise kvferry.UnavailableError(
                 "other machines share the remote tier: empty the servers, or change the namespace"
             )

@@ -98,7 +98,7 @@ void kvf_cluster_blame(kvf_cluster *cluster, uint32_t node, bool timed_out)
 kvf_status kvf_cluster_name(const kvf_cluster *cluster, uint32_t node, kvf_status status)
 {
     const kvf_endpoint *endpoint = &cluster->nodes[node]->endpoint;
-    return kvf_fail(status, "the server %.120s:%u: %s", endpoint->host, endpoint->port,
+    return kvf_fail(status, "the server %s:%u: %s", endpoint->host, endpoint->port,
                     kvf_last_error());
 }
 
@@ -223,6 +223,11 @@ static kvf_status read_settings(kvf_cluster *cluster, const kvf_store_desc *desc
                             KVF_MAX_SECRET_BYTES);
         }
         memcpy(password->bytes, desc->password, password->count);
+    }
+    /* With no other password it is one, as for redis-cli. */
+    if (cluster->url.has_lone_word && cluster->url.password.count == 0) {
+        cluster->url.password = cluster->url.user;
+        cluster->url.user.count = 0;
     }
     if (desc->remote_timeout_ns < 0 || desc->remote_timeout_ns > MAX_TIMEOUT) {
         return kvf_fail(KVF_ERROR_INVALID,

@@ -59,8 +59,7 @@ static kvf_status select_database(kvf_link *link, uint32_t database)
     KVF_TRY(kvf_link_ask(link, command, strlen(command), &reply));
     return reply.type == KVF_REPLY_STATUS
                ? KVF_OK
-               : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %.160s", database,
-                          reply.text);
+               : kvf_fail(KVF_ERROR_INVALID, "it refuses database %u: %s", database, reply.text);
 }
 
 static kvf_status greet(kvf_link *link)
@@ -73,7 +72,7 @@ static kvf_status greet(kvf_link *link)
     }
     return reply.type == KVF_REPLY_STATUS || kvf_reply_is_error(&reply, "NOPERM")
                ? KVF_OK
-               : kvf_fail(KVF_ERROR_UNAVAILABLE, "it is not ready: %.160s", reply.text);
+               : kvf_fail(KVF_ERROR_UNAVAILABLE, "it is not ready: %s", reply.text);
 }
 
 kvf_status kvf_link_open(kvf_link *link, const kvf_endpoint *endpoint, const kvf_url *url,

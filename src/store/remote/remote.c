@@ -144,7 +144,7 @@ static void follow_error(session *run, uint32_t index, const kvf_reply *reply)
         settle(run, index, KVF_DAMAGED);
         return;
     }
-    kvf_set_error("it answers %.200s", reply->text);
+    kvf_set_error("it answers %s", reply->text);
     abandon(run, index);
 }
 

@@ -71,7 +71,7 @@ static long bio_control(void *bio, int command, long number, void *pointer)
 static kvf_status check_file(int result, const char *field, const char *path)
 {
     return result == 1 ? KVF_OK
-                       : kvf_fail(KVF_ERROR_INVALID, "%s (%.160s) cannot be used: %s", field, path,
+                       : kvf_fail(KVF_ERROR_INVALID, "%s (%s) cannot be used: %s", field, path,
                                   reason("it cannot be read"));
 }
 

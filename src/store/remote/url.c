@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/text.h"
 
 #define DEFAULT_PORT 6379
 #define FORM "valkey://[[user]:password@]host[:port][,host[:port]...][/database]"
+#define MOST_OPTION_BYTES 32
 
 #define bad_url(why) kvf_fail(KVF_ERROR_INVALID, "the remote URL " why "; its form is " FORM)
 
@@ -58,19 +60,22 @@ static kvf_status unescape(kvf_secret *secret, const char *at, const char *end)
     return KVF_OK;
 }
 
-static kvf_status parse_credentials(kvf_url *url, const char *at, const char *end)
+static kvf_status parse_credentials(kvf_url *url, kvf_text text)
 {
-    const char *colon = memchr(at, ':', (size_t)(end - at));
-    if (colon == NULL) {
-        return bad_url("has no colon before its @");
+    /* Else the rest of that password would be taken for the host. */
+    if (memmem(text.at, kvf_text_bytes(text), "password=", strlen("password=")) != NULL &&
+        memchr(text.at, '?', kvf_text_bytes(text)) != NULL) {
+        return bad_url("has an @ in an option, which must be written %%40");
     }
-    KVF_TRY(unescape(&url->user, at, colon));
-    return unescape(&url->password, colon + 1, end);
+    const char *colon = memchr(text.at, ':', kvf_text_bytes(text));
+    url->has_lone_word = colon == NULL;
+    KVF_TRY(unescape(&url->user, text.at, colon != NULL ? colon : text.end));
+    return colon != NULL ? unescape(&url->password, colon + 1, text.end) : KVF_OK;
 }
 
 static kvf_status parse_seed(kvf_endpoint *seed, const char *at, const char *end)
 {
-    bool bracketed = *at == '[';
+    bool bracketed = at < end && *at == '[';
     const char *host = at + bracketed;
     const char *host_end = memchr(host, bracketed ? ']' : ':', (size_t)(end - host));
     if (host_end == NULL && bracketed) {
@@ -78,6 +83,9 @@ static kvf_status parse_seed(kvf_endpoint *seed, const char *at, const char *end
     }
     host_end = host_end != NULL ? host_end : end;
     const char *colon = host_end + bracketed;
+    if (!bracketed && colon < end && memchr(colon + 1, ':', (size_t)(end - colon - 1)) != NULL) {
+        return bad_url("has a host with several colons; an IPv6 address goes in [ ]");
+    }
     int64_t port = DEFAULT_PORT;
     if (colon < end &&
         (*colon != ':' || !kvf_parse_integer(colon + 1, (size_t)(end - colon - 1), &port) ||
@@ -89,45 +97,101 @@ static kvf_status parse_seed(kvf_endpoint *seed, const char *at, const char *end
                : bad_url("has a host that is neither a name nor an address");
 }
 
-static const char *skip_scheme(kvf_url *url, const char *text)
+static bool skip_scheme(kvf_text *text, bool *tls)
 {
-    static const char *const schemes[] = {"valkey://", "redis://", "valkeys://", "rediss://"};
-    for (size_t i = 0; i < KVF_LENGTH(schemes); i++) {
-        if (strncmp(text, schemes[i], strlen(schemes[i])) == 0) {
-            url->tls = i >= 2;
-            return text + strlen(schemes[i]);
-        }
-    }
-    return NULL;
+    *tls = kvf_skip(text, "valkeys://") || kvf_skip(text, "rediss://");
+    return *tls || kvf_skip(text, "valkey://") || kvf_skip(text, "redis://");
 }
 
-kvf_status kvf_url_parse(kvf_url *url, const char *text)
+/* Cuts off the front of the text, up to the first of `stops`. */
+static kvf_text take_until(kvf_text *text, const char *stops)
 {
-    memset(url, 0, sizeof *url);
-    const char *at = skip_scheme(url, text);
-    if (at == NULL) {
-        return bad_url("does not start with valkey://, valkeys://, redis:// or rediss://");
+    const char *start = text->at;
+    while (text->at < text->end && strchr(stops, *text->at) == NULL) {
+        text->at++;
     }
-    const char *credentials_end = strrchr(at, '@');
-    if (credentials_end != NULL) {
-        KVF_TRY(parse_credentials(url, at, credentials_end));
-        at = credentials_end + 1;
-    }
-    char separator = ',';
-    while (separator == ',') {
+    return (kvf_text){start, text->at};
+}
+
+static kvf_status parse_seeds(kvf_url *url, kvf_text *text)
+{
+    do {
         if (url->seed_count == KVF_MAX_SEEDS) {
             return bad_url("has more than 16 hosts");
         }
-        const char *end = at + strcspn(at, ",/");
-        KVF_TRY(parse_seed(&url->seeds[url->seed_count++], at, end));
-        separator = *end;
-        at = end + (separator != '\0');
-    }
-    int64_t database = 0;
-    if (*at != '\0' &&
-        (!kvf_parse_integer(at, strlen(at), &database) || database < 0 || database > INT32_MAX)) {
-        return bad_url("has a path that is not the number of a database");
-    }
-    url->database = (uint32_t)database;
+        *text = kvf_trim(*text);
+        bool tls = false;
+        if (skip_scheme(text, &tls) && tls != url->tls) {
+            return bad_url("has hosts with TLS and hosts without");
+        }
+        kvf_text seed = kvf_trim(take_until(text, ",/?#"));
+        KVF_TRY(parse_seed(&url->seeds[url->seed_count++], seed.at, seed.end));
+    } while (kvf_skip(text, ","));
     return KVF_OK;
+}
+
+/* `database` is negative until one is named. */
+static kvf_status parse_database(int64_t *database, kvf_text text)
+{
+    int64_t number = 0;
+    if (text.at == text.end) {
+        return KVF_OK;
+    }
+    if (!kvf_parse_integer(text.at, kvf_text_bytes(text), &number) || number < 0 ||
+        number > INT32_MAX) {
+        return bad_url("has a database that is not a number");
+    }
+    if (*database >= 0 && *database != number) {
+        return bad_url("names two databases");
+    }
+    *database = number;
+    return KVF_OK;
+}
+
+/* The options of redis-py that say where the data is, and who asks. */
+static kvf_status parse_option(kvf_url *url, int64_t *database, kvf_text option)
+{
+    if (kvf_skip(&option, "db=")) {
+        return parse_database(database, option);
+    }
+    kvf_secret *secret = kvf_skip(&option, "password=")   ? &url->password
+                         : kvf_skip(&option, "username=") ? &url->user
+                                                          : NULL;
+    if (secret != NULL) {
+        return secret->count == 0 ? unescape(secret, option.at, option.end)
+                                  : bad_url("has two users or two passwords");
+    }
+    size_t name_bytes = strspn(option.at, "abcdefghijklmnopqrstuvwxyz_");
+    if (name_bytes > MOST_OPTION_BYTES || option.at[name_bytes] != '=') {
+        return bad_url("has a query that is not a list of name=value");
+    }
+    return kvf_fail(KVF_ERROR_INVALID,
+                    "the remote URL has the option %.*s, and only db, username and password are "
+                    "known; timeouts and TLS files are settings of the store",
+                    (int)name_bytes, option.at);
+}
+
+kvf_status kvf_url_parse(kvf_url *url, const char *typed)
+{
+    memset(url, 0, sizeof *url);
+    kvf_text text = kvf_trim(kvf_text_of(typed));
+    if (!skip_scheme(&text, &url->tls)) {
+        return bad_url("does not start with valkey://, valkeys://, redis:// or rediss://");
+    }
+    const char *credentials_end = memrchr(text.at, '@', kvf_text_bytes(text));
+    if (credentials_end != NULL) {
+        KVF_TRY(parse_credentials(url, (kvf_text){text.at, credentials_end}));
+        text.at = credentials_end + 1;
+    }
+    KVF_TRY(parse_seeds(url, &text));
+    int64_t database = -1;
+    while (kvf_skip(&text, "/")) {
+        KVF_TRY(parse_database(&database, take_until(&text, "/?#")));
+    }
+    while (kvf_skip(&text, "?") || kvf_skip(&text, "&")) {
+        kvf_text option = take_until(&text, "&#");
+        KVF_TRY(option.at < option.end ? parse_option(url, &database, option) : KVF_OK);
+    }
+    url->database = database < 0 ? 0 : (uint32_t)database;
+    return text.at == text.end ? KVF_OK : bad_url("has a #, which a password must write as %%23");
 }

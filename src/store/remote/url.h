@@ -22,12 +22,13 @@ typedef struct kvf_secret {
 typedef struct kvf_url {
     bool tls;
     kvf_secret user, password;
+    bool has_lone_word; /* before the @, with no colon; it is in `user` */
     kvf_endpoint seeds[KVF_MAX_SEEDS];
     uint32_t seed_count;
     uint32_t database;
 } kvf_url;
 
-kvf_status kvf_url_parse(kvf_url *url, const char *text);
+kvf_status kvf_url_parse(kvf_url *url, const char *typed);
 
 /* False for a host that is neither a name nor an IP address, or a port out of range. */
 bool kvf_endpoint_set(kvf_endpoint *endpoint, const char *host, size_t host_bytes, int64_t port);

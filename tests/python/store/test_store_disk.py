@@ -193,7 +193,7 @@ def test_a_link_or_a_file_in_the_way_is_refused(ctx, tmp_path, written):
     other.write_text("kept")
     (written / "kvferry.blocks").unlink()
     (written / "kvferry.blocks").symlink_to(other)
-    for path in (written, other, tmp_path / "no" / "parent"):
+    for path in (written, other, other / "below"):
         with pytest.raises(kvferry.FileError, match="cannot"):
             Shelf(ctx, 0, 8, path=path)
     assert other.read_text() == "kept"

@@ -197,16 +197,22 @@ def test_passwords_work_and_are_never_shown(ctx, serve, caplog):
 @pytest.mark.parametrize(
     ("url", "words"),
     [
-        ("", "does not start with"),
+        ("{at}", "does not start with"),
         ("http://:s3cr@{at}", "does not start with"),
         ("valkey://:s3cr@", "has a host"),
         ("valkey://:s3cr", "has a port"),
-        ("valkey://s3cr@{at}", "no colon"),
         ("valkey://:s3cr%4@{at}", "hexadecimal"),
         ("valkey://:" + "s3cr" * 1025 + "@{at}", "more than 4096"),
         ("valkey://127.0.0.1:0", "has a port"),
         ("valkey://127.0.0.1:65536", "has a port"),
-        ("valkey://{at}?password=s3cr", "has a port"),
+        ("valkey://{at}?password=s3cr&socket_timeout=5", "the option socket_timeout,"),
+        ("valkey://{at}?password=my&s3cr", "not a list of name=value"),
+        ("valkey://{at}?password=s3cr@127.0.0.1:0", "written %40"),
+        ("valkey://{at}?password=my#s3cr", "has a #"),
+        ("valkey://:s3cr@{at}?password=s3cr", "two passwords"),
+        ("valkey://{at}/1?db=2", "two databases"),
+        ("valkey://{at},valkeys://{at}", "hosts with TLS and hosts without"),
+        ("valkey://::1", "IPv6 address goes in"),
         ("valkey://[::1", "no ]"),
         ("valkey://{at},", "has a host"),
         ("valkey://{at},a b\r\n", "has a host"),
@@ -220,6 +226,22 @@ def test_a_bad_url_is_refused_without_being_quoted(ctx, url, words):
     text = refusal(ctx, remote=url.format(at=f"{HOST}:{free_ports(1)[0]}"))
     assert words in text
     assert "s3cr" not in text
+
+
+def test_every_spelling_of_a_url_leads_to_the_same_blocks(ctx, serve):
+    at = f"{HOST}:{serve(password=SECRET).port}"
+    share(ctx, KEYS[:4], remote=f"valkey://{at}/1", password=SECRET)
+    for settings in (
+        {
+            "remote": f" REDIS://{ESCAPED_SECRET.replace(':', '%3A')}@{at}/1/\r\n",
+            "remote_timeout": "5s",
+        },
+        {"remote": f"redis://{at}?db=1&username=default&password={ESCAPED_SECRET}"},
+        {"remote": f"'redis://default@{at}/?db=1'", "password": SECRET + "\n"},
+        {"remote": f"redis://{at} , redis://{at}/1", "password": SECRET, "threads": "2"},
+    ):
+        with Shelf(ctx, **settings) as shelf:
+            assert shelf.store.lookup(KEYS) == 4
 
 
 def certify(folder, name, subject):

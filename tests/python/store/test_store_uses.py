@@ -113,6 +113,17 @@ def test_sglang_flat_pages_and_clearing(attach, path):
         backend.register_mem_host_pool_v2(HostPool(), "mamba")
 
 
+def test_sglang_settings_from_a_template(attach, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    backend = attach(path="~/kv/m", disk_bytes="48 KiB", interface_v1="0", remote="", threads=2.0)
+    assert backend.store.counters()["disk_capacity"] == 1024
+    assert (tmp_path / "kv/m/dp0-pp0-cp0-tp0").is_dir()
+    assert not backend._config.extra_config["interface_v1"]  # which SGLang reads next
+    assert backend.set("a", torch.randn(24).bfloat16())
+    with pytest.raises(kvferry.InvalidError, match="'name_space'; did you mean 'namespace'"):
+        attach(host_bytes=4096, name_space="v2")
+
+
 def test_sglang_batches_do_not_evict_the_pages_before_them(attach):
     backend = attach(host_bytes=2 * 48, interface_v1=1)
     for keys in (["a"], ["a", "b"], ["other"]):

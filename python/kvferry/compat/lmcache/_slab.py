@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any
 
+from kvferry._arguments import path, switch
 from kvferry._errors import InvalidError, logger
 from kvferry._types import Io, Spans
 from kvferry.compat._prompt_log import log_failures_promptly
@@ -21,14 +22,14 @@ class SlabDirection(enum.Enum):
     WRITE = 2
 
 
-def _open(path: str, direct: bool) -> int:
+def _open(name: str, direct: bool) -> int:
     try:
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_DIRECT * direct, 0o600)
+        return os.open(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_DIRECT * direct, 0o600)
     except OSError as error:
         if not direct or error.errno != errno.EINVAL:
             raise
-    logger.warning("%s has no direct I/O, so the slab uses the page cache", path)
-    return _open(path, direct=False)
+    logger.warning("%r has no direct I/O, so the slab uses the page cache", name)
+    return _open(name, direct=False)
 
 
 def _create(directory: str, size: int, direct: bool) -> int:
@@ -70,7 +71,8 @@ class GDSContext:
             raise ValueError(f"size_in_bytes is {config.size_in_bytes}")
         self._io = _IO_OF_BACKEND[backend]
         self._size = -(-config.size_in_bytes // ALIGNMENT) * ALIGNMENT
-        self._fd = _create(config.file_location, self._size, bool(config.use_direct_io))
+        directory = path("file_location", config.file_location)
+        self._fd = _create(directory, self._size, switch("use_direct_io", config.use_direct_io))
         GDSContext._active = self
         log_failures_promptly()
 
