@@ -18,7 +18,7 @@ int info_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int store_command(int argc, char **argv);
 
-/* One line on stderr. */
+/* One line on stderr, whatever its arguments hold. */
 PRINTF_LIKE(1) void complain(const char *format, ...);
 
 /* Zeroed memory; ends the program when there is none. */

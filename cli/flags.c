@@ -2,14 +2,10 @@
 
 #include "command.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
-static const char digits[] = "0123456789";
 static const char unit_letters[] = "KMGT";
 
 size_text format_size(uint64_t bytes)
@@ -28,87 +24,99 @@ size_text format_size(uint64_t bytes)
     return size;
 }
 
-/* Every unit is a power of 1024, however it is spelt. Returns 0 for one that is unknown. */
-static uint64_t unit_bytes(const char *unit)
+static bool refuse(const flag *f, kvf_text value, const char *wanted, const char *why)
 {
-    if (*unit == '\0' || strcasecmp(unit, "b") == 0) {
-        return 1;
-    }
-    const char *letter = strchr(unit_letters, toupper((unsigned char)*unit));
-    static const char *const endings[] = {"", "b", "i", "ib"};
-    for (size_t i = 0; letter != NULL && i < LENGTH(endings); i++) {
-        if (strcasecmp(unit + 1, endings[i]) == 0) {
-            return KIB << (10 * (letter - unit_letters));
-        }
-    }
-    return 0;
+    complain("%s: '%.*s' is not %s%s%s", f->name, (int)kvf_text_bytes(value), value.at, wanted,
+             why != NULL ? ": " : "", why != NULL ? why : "");
+    return false;
 }
 
-static bool read_size(const flag *f, const char *value)
+static bool read_size(const flag *f, kvf_text value)
 {
-    const char *number = value + strspn(value, " ");
-    const char *end = number + strspn(number, digits);
-    const bool whole = *end != '.';
-    end += whole ? 0 : 1 + strspn(end + 1, digits);
-    const uint64_t unit = unit_bytes(end + strspn(end, " "));
-    if (strcspn(number, digits) >= (size_t)(end - number) || unit == 0 || (unit == 1 && !whole)) {
-        complain("%s: '%s' is not a size, such as 4096, 64KiB or 4G", f->name, value);
-        return false;
+    const char *why = kvf_parse_size(value, f->size);
+    if (why != NULL) {
+        return refuse(f, value, "a size, such as 4096, 64KiB or 4G", why);
     }
-    const double bytes = strtod(number, NULL) * (double)unit;
-    if (bytes < (double)f->least || bytes > (double)f->most) {
-        complain("%s: '%s' is not between %s and %s", f->name, value, format_size(f->least).text,
-                 format_size(f->most).text);
-        return false;
-    }
-    *f->size = (uint64_t)bytes;
-    return true;
+    char wanted[64];
+    snprintf(wanted, sizeof wanted, "between %s and %s", format_size(f->least).text,
+             format_size(f->most).text);
+    return (*f->size >= f->least && *f->size <= f->most) || refuse(f, value, wanted, NULL);
 }
 
-static bool read_number(const flag *f, const char *value)
+static bool read_number(const flag *f, kvf_text value)
 {
-    const uint64_t number = strtoull(value, NULL, 10);
-    if (value[strspn(value, digits)] != '\0' || number < f->least || number > f->most) {
-        complain("%s: '%s' is not a whole number from %" PRIu64 " to %" PRIu64, f->name, value,
-                 f->least, f->most);
-        return false;
-    }
-    *f->number = number;
-    return true;
+    const char *why = kvf_parse_count(value, f->number);
+    char wanted[80];
+    snprintf(wanted, sizeof wanted, "a whole number from %" PRIu64 " to %" PRIu64, f->least,
+             f->most);
+    return (why == NULL && *f->number >= f->least && *f->number <= f->most) ||
+           refuse(f, value, wanted, why);
 }
 
-static void print_choices(FILE *to, const flag *f)
+static bool read_device(const flag *f, kvf_text value)
+{
+    int32_t device = 0;
+    const char *why = kvf_parse_device(value, &device);
+    *f->device = device == KVF_CURRENT_DEVICE ? 0 : (uint64_t)device;
+    return why == NULL || refuse(f, value, "a device, such as 0 or cuda:0", why);
+}
+
+static bool read_switch(const flag *f, kvf_text value)
+{
+    const char *why = kvf_parse_switch(value, f->on);
+    return why == NULL || refuse(f, value, "true or false", NULL);
+}
+
+static bool read_path(const flag *f, const char *value)
+{
+    if (f->path->name != NULL) {
+        complain("%s is given twice: '%s' and '%s'", f->name, f->path->name, value);
+        return false;
+    }
+    const char *why = kvf_parse_path(value, f->path->room);
+    f->path->name = f->path->room;
+    return why == NULL || refuse(f, kvf_text_of(value), "the name of a file", why);
+}
+
+static const char *list_choices(const flag *f, char *text, size_t size)
+{
+    size_t used = 0;
+    for (unsigned i = 0; f->choices(i) != NULL && used < size; i++) {
+        used += (size_t)snprintf(text + used, size - used, "%s%s", i ? ", " : "", f->choices(i));
+    }
+    return text;
+}
+
+static bool find_choice(const flag *f, kvf_text word, unsigned *choice)
 {
     for (unsigned i = 0; f->choices(i) != NULL; i++) {
-        fprintf(to, "%s%s", i == 0 ? "" : ", ", f->choices(i));
-    }
-    fputc('\n', to);
-}
-
-static bool find_choice(const flag *f, const char *word, size_t length, unsigned *choice)
-{
-    for (unsigned i = 0; f->choices(i) != NULL; i++) {
-        if (strlen(f->choices(i)) == length && strncasecmp(f->choices(i), word, length) == 0) {
+        if (kvf_is_name(word, f->choices(i)) || (f->is_alias != NULL && f->is_alias(word, i))) {
             *choice = i;
             return true;
         }
     }
-    fprintf(stderr, "kvferry: %s: '%.*s' is not one of ", f->name, (int)length, word);
-    print_choices(stderr, f);
-    return false;
+    char wanted[256] = "one of ";
+    list_choices(f, wanted + strlen(wanted), sizeof wanted - strlen(wanted));
+    return refuse(f, word, wanted, NULL);
 }
 
-static bool read_choices(const flag *f, const char *list)
+/* A comma may end the list, as one does when the shell splits "a, b". */
+static bool read_choices(const flag *f, kvf_text list)
 {
+    list = kvf_trim(list);
+    if (kvf_text_bytes(list) > 2 && *list.at == '[' && list.end[-1] == ']') { /* as in JSON */
+        list = (kvf_text){list.at + 1, list.end - 1};
+    }
     do {
-        const size_t length = strcspn(list, ",");
+        const char *comma = memchr(list.at, ',', kvf_text_bytes(list));
+        const kvf_text word = {list.at, comma != NULL ? comma : list.end};
         unsigned choice = 0;
-        if (!find_choice(f, list, length, &choice)) {
+        if (!find_choice(f, kvf_trim(word), &choice)) {
             return false;
         }
         *f->some_of |= 1u << choice;
-        list += length;
-    } while (*list++ == ',');
+        list.at = word.end;
+    } while (kvf_skip(&list, ",") && list.at < list.end);
     return true;
 }
 
@@ -118,24 +126,23 @@ static bool read_value(const flag *f, const char *value)
         complain("%s needs a value", f->name);
         return false;
     }
+    const kvf_text text = kvf_text_of(value);
+    if (f->on != NULL) {
+        return read_switch(f, text);
+    }
     if (f->size != NULL) {
-        return read_size(f, value);
+        return read_size(f, text);
     }
     if (f->number != NULL) {
-        return read_number(f, value);
+        return read_number(f, text);
+    }
+    if (f->device != NULL) {
+        return read_device(f, text);
     }
     if (f->one_of != NULL) {
-        return find_choice(f, value, strlen(value), f->one_of);
+        return find_choice(f, kvf_trim(text), f->one_of);
     }
-    if (f->some_of != NULL) {
-        return read_choices(f, value);
-    }
-    if (*f->text != NULL) {
-        complain("%s is given twice: '%s' and '%s'", f->name, *f->text, value);
-        return false;
-    }
-    *f->text = value;
-    return true;
+    return f->some_of != NULL ? read_choices(f, text) : read_path(f, value);
 }
 
 static const char *placeholder(const flag *f)
@@ -146,7 +153,7 @@ static const char *placeholder(const flag *f)
     if (f->choices != NULL) {
         return f->some_of != NULL ? "LIST" : "NAME";
     }
-    if (f->text != NULL) {
+    if (f->path != NULL) {
         return "PATH";
     }
     return f->size != NULL ? "SIZE" : "N";
@@ -158,22 +165,45 @@ static void print_help(const flag *flags, size_t count, const char *command)
     for (const flag *f = flags; f < flags + count; f++) {
         printf("  %s %-*s%s\n", f->name, 23 - (int)strlen(f->name), placeholder(f), f->help);
         if (f->choices != NULL) {
-            printf("%28s", "");
-            print_choices(stdout, f);
+            char choices[256];
+            printf("%28s%s\n", "", list_choices(f, choices, sizeof choices));
         }
     }
 }
 
 static const flag *find_flag(const flag *flags, size_t count, const char *argument)
 {
-    const size_t length = strcspn(argument, "=");
+    kvf_text name = {argument, argument + strcspn(argument, "=")};
+    const bool is_long = kvf_skip(&name, "--");
     for (const flag *f = flags; f < flags + count; f++) {
-        const bool named = strlen(f->name) == length && strncmp(f->name, argument, length) == 0;
-        if (argument[0] == '-' ? named : f->name[0] != '-') {
+        const bool is_positional = f->name[0] != '-';
+        if (argument[0] != '-' ? is_positional
+                               : is_long && !is_positional && kvf_is_name(name, f->name)) {
             return f;
         }
     }
     return NULL;
+}
+
+/* Steps to the next argument, unless it is a flag. */
+static const char *next_value(int argc, char **argv, int *at)
+{
+    return *at + 1 < argc && strncmp(argv[*at + 1], "--", 2) != 0 ? argv[++*at] : NULL;
+}
+
+static bool read_flag(const flag *f, int argc, char **argv, int *at)
+{
+    const char *value = argv[*at];
+    if (f->name[0] == '-') {
+        const char *equals = strchr(value, '=');
+        value = equals != NULL ? equals + 1 : f->on != NULL ? "on" : next_value(argc, argv, at);
+    }
+    bool read = read_value(f, value);
+    while (read && f->some_of != NULL && value[strlen(value) - 1] == ',' &&
+           (value = next_value(argc, argv, at)) != NULL) {
+        read = read_value(f, value);
+    }
+    return read;
 }
 
 flags_outcome flags_read(const flag *flags, size_t count, int argc, char **argv)
@@ -189,22 +219,7 @@ flags_outcome flags_read(const flag *flags, size_t count, int argc, char **argv)
             complain("unknown flag '%s'; see kvferry %s --help", argument, argv[1]);
             return FLAGS_BAD;
         }
-        const char *equals = strchr(argument, '=');
-        if (f->on != NULL && equals != NULL) {
-            complain("%s takes no value", f->name);
-            return FLAGS_BAD;
-        }
-        if (f->on != NULL) {
-            *f->on = true;
-            continue;
-        }
-        const char *value = argument;
-        if (argument[0] == '-' && equals != NULL) {
-            value = equals + 1;
-        } else if (argument[0] == '-') {
-            value = i + 1 < argc && strncmp(argv[i + 1], "--", 2) != 0 ? argv[++i] : NULL;
-        }
-        if (!read_value(f, value)) {
+        if (!read_flag(f, argc, argv, &i)) {
             return FLAGS_BAD;
         }
     }

@@ -2,25 +2,30 @@
 #ifndef KVF_CLI_FLAGS_H
 #define KVF_CLI_FLAGS_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "core/parse.h"
 
 /* Returns the name of a choice, or NULL past the last. */
 typedef const char *(*choice_names)(unsigned choice);
+
+typedef struct path_value {
+    const char *name; /* NULL: not given */
+    char room[PATH_MAX];
+} path_value;
 
 /* Exactly one of the targets is set, and decides how the value is read. */
 typedef struct flag {
     const char *name; /* with no leading dashes, it names the positional arguments */
     const char *help;
     bool *on;
-    const char **text;
+    path_value *path;
     uint64_t *size;
     uint64_t *number;
+    uint64_t *device;
     unsigned *one_of;  /* the choice's index */
     unsigned *some_of; /* a bit for each choice in a comma-separated list; repeats add up */
     uint64_t least, most;
     choice_names choices;
+    bool (*is_alias)(kvf_text typed, unsigned choice); /* may be NULL */
 } flag;
 
 typedef enum flags_outcome { FLAGS_READ, FLAGS_HELPED, FLAGS_BAD } flags_outcome;

@@ -59,7 +59,9 @@ static void show_path(json *out, const char *path, uint32_t flags, const kvf_pat
     };
     const size_t probed = LENGTH(supports) - ((flags & KVF_PATH_CUFILE) == 0);
     if (out == NULL) {
-        printf("\n%s: %s, %s free, I/O by %s", path, info->file_system,
+        char shown[PATH_MAX];
+        kvf_escape(shown, sizeof shown, kvf_text_of(path));
+        printf("\n%s: %s, %s free, I/O by %s", shown, info->file_system,
                format_size(info->free_bytes).text, kvf_io_name(info->io));
         if (info->direct_alignment != 0) {
             printf(", direct in multiples of %s", format_size(info->direct_alignment).text);
@@ -108,11 +110,11 @@ static bool show(kvf_context *context, const char *path, uint32_t flags, json *o
 
 int info_command(int argc, char **argv)
 {
-    const char *path = NULL;
+    path_value path = {0};
     bool cufile = false;
     bool as_json = false;
     const flag flags[] = {
-        {"PATH", "also probe the file system of this directory or file", .text = &path},
+        {"PATH", "also probe the file system of this directory or file", .path = &path},
         {"--cufile", "also start cuFile, and ask whether it accepts PATH", .on = &cufile},
         {"--json", "print JSON", .on = &as_json},
     };
@@ -120,7 +122,7 @@ int info_command(int argc, char **argv)
     if (outcome != FLAGS_READ) {
         return outcome == FLAGS_BAD ? EXIT_USAGE : EXIT_SUCCESS;
     }
-    if (cufile && path == NULL) {
+    if (cufile && path.name == NULL) {
         complain("--cufile needs a PATH");
         return EXIT_USAGE;
     }
@@ -130,7 +132,8 @@ int info_command(int argc, char **argv)
         return EXIT_FAILURE;
     }
     json out = {0};
-    const bool shown = show(context, path, cufile ? KVF_PATH_CUFILE : 0, as_json ? &out : NULL);
+    const bool shown =
+        show(context, path.name, cufile ? KVF_PATH_CUFILE : 0, as_json ? &out : NULL);
     kvf_context_close(context);
     return shown ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,46 +1,27 @@
 #include "json.h"
 
+#include "core/text.h"
+
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 
-/* The length of the well-formed UTF-8 character at `text`, or 0. */
-static int character_bytes(const unsigned char *text)
-{
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    int bytes = 0;
-    while (bytes < 5 && (text[0] << bytes & 0x80) != 0) {
-        bytes++;
-    }
-    if (bytes < 2 || bytes > 4) {
-        return bytes == 0;
-    }
-    uint32_t code = text[0] & (0x7fu >> bytes);
-    for (int i = 1; i < bytes; i++) {
-        if ((text[i] & 0xc0) != 0x80) {
-            return 0;
-        }
-        code = code << 6 | (text[i] & 0x3fu);
-    }
-    const bool surrogate = code >= 0xd800 && code < 0xe000;
-    return code >= least[bytes] && code <= 0x10ffff && !surrogate ? bytes : 0;
-}
-
-static void print_quoted(const char *text)
+static void print_quoted(const char *string)
 {
     putchar('"');
-    for (const unsigned char *at = (const unsigned char *)text; *at != '\0';) {
-        const int bytes = character_bytes(at);
+    for (kvf_text text = kvf_text_of(string); text.at < text.end;) {
+        uint32_t code = 0;
+        const size_t bytes = kvf_character_bytes(text, &code);
         if (bytes == 0) {
             fputs("\\ufffd", stdout); /* a path need not be UTF-8 */
-        } else if (*at == '"' || *at == '\\') {
-            printf("\\%c", *at);
-        } else if (*at < ' ') {
-            printf("\\u%04x", *at);
+        } else if (code == '"' || code == '\\') {
+            printf("\\%c", *text.at);
+        } else if (kvf_is_control(code)) {
+            printf("\\u%04x", code);
         } else {
-            fwrite(at, 1, (size_t)bytes, stdout);
+            fwrite(text.at, 1, bytes, stdout);
         }
-        at += bytes == 0 ? 1 : bytes;
+        text.at += bytes == 0 ? 1 : bytes;
     }
     putchar('"');
 }

@@ -1,4 +1,5 @@
 #include "command.h"
+#include "core/parse.h"
 
 #include <kvferry.h>
 #include <stdarg.h>
@@ -20,10 +21,10 @@ void complain(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    fputs("kvferry: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
+    char line[2 * PATH_MAX];
+    kvf_format_line(line, sizeof line, format, arguments);
     va_end(arguments);
+    fprintf(stderr, "kvferry: %s\n", line);
 }
 
 void *allocate(size_t count, size_t size)
@@ -60,7 +61,7 @@ static int dispatch(int argc, char **argv)
         return EXIT_SUCCESS;
     }
     for (size_t i = 0; i < LENGTH(commands); i++) {
-        if (strcmp(name, commands[i].name) == 0) {
+        if (kvf_is_name(kvf_text_of(name), commands[i].name)) {
             return commands[i].run(argc, argv);
         }
     }

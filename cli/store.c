@@ -62,8 +62,8 @@ static int inspect(const char *path, bool verify, bool as_json)
 int store_command(int argc, char **argv)
 {
     const char *action = argc > 2 ? argv[2] : "";
-    const bool verify = strcmp(action, "verify") == 0;
-    if (!verify && strcmp(action, "stat") != 0) {
+    const bool verify = kvf_is_name(kvf_text_of(action), "verify");
+    if (!verify && !kvf_is_name(kvf_text_of(action), "stat")) {
         const bool helps = strcmp(action, "--help") == 0 || strcmp(action, "-h") == 0;
         if (!helps && argc > 2) {
             complain("store: '%s' is not one of stat, verify", action);
@@ -71,10 +71,10 @@ int store_command(int argc, char **argv)
         fputs(usage, helps ? stdout : stderr);
         return helps ? EXIT_SUCCESS : EXIT_USAGE;
     }
-    const char *path = NULL;
+    path_value path = {0};
     bool as_json = false;
     const flag flags[] = {
-        {"DIR", "the store's directory", .text = &path},
+        {"DIR", "the store's directory", .path = &path},
         {"--json", "print JSON", .on = &as_json},
     };
     argv[2] = verify ? "store verify" : "store stat";
@@ -82,9 +82,9 @@ int store_command(int argc, char **argv)
     if (outcome != FLAGS_READ) {
         return outcome == FLAGS_BAD ? EXIT_USAGE : EXIT_SUCCESS;
     }
-    if (path == NULL) {
+    if (path.name == NULL) {
         complain("%s needs a directory", argv[2]);
         return EXIT_USAGE;
     }
-    return inspect(path, verify, as_json);
+    return inspect(path.name, verify, as_json);
 }

@@ -240,16 +240,16 @@ static int run(bench *b, int argc, char **argv)
 /* Refuses a bad path now, not when the other suites have run. */
 static bool paths_are_usable(const options *o)
 {
-    if (o->fio != NULL && access(o->fio, X_OK) != 0) {
-        complain("--fio: cannot run '%s': %s", o->fio, strerror(errno));
+    if (o->fio.name != NULL && access(o->fio.name, X_OK) != 0) {
+        complain("--fio: cannot run '%s': %s", o->fio.name, strerror(errno));
         return false;
     }
-    if (o->kv_sample != NULL && access(o->kv_sample, R_OK) != 0) {
-        complain("--kv-sample: cannot read '%s': %s", o->kv_sample, strerror(errno));
+    if (o->kv_sample.name != NULL && access(o->kv_sample.name, R_OK) != 0) {
+        complain("--kv-sample: cannot read '%s': %s", o->kv_sample.name, strerror(errno));
         return false;
     }
-    if (o->directory != NULL && !scratch_is_usable(o->directory)) {
-        complain("--dir: cannot make files in '%s': %s", o->directory, strerror(errno));
+    if (o->directory.name != NULL && !scratch_is_usable(o->directory.name)) {
+        complain("--dir: cannot make files in '%s': %s", o->directory.name, strerror(errno));
         return false;
     }
     return true;

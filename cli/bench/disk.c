@@ -337,7 +337,7 @@ static bool run_peaks(disk *d, result *failure)
 static bool open_disk(disk *d, result *failure)
 {
     const bench *b = d->bench;
-    const char *parent = b->options.directory;
+    const char *parent = b->options.directory.name;
     if (parent == NULL) {
         parent = scratch_is_usable(".") ? "." : P_tmpdir;
     }

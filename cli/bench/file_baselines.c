@@ -105,7 +105,7 @@ static bool run_fio(bench *b, const request *r, const method *m, result *timed)
     snprintf(sizes[0], sizeof sizes[0], "%" PRIu64, r->piece_bytes);
     snprintf(sizes[1], sizeof sizes[1], "%" PRIu64, file->bytes);
     snprintf(sizes[2], sizeof sizes[2], "%" PRIu64, request_bytes(r));
-    const char *program = b->options.fio != NULL ? b->options.fio : "fio";
+    const char *program = b->options.fio.name != NULL ? b->options.fio.name : "fio";
     /* clang-format off */
     const char *const arguments[] = {
         program, "--output-format=terse", "--terse-version=3", "--name=kvferry", "--thread",

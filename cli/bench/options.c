@@ -3,6 +3,8 @@
 #include "command.h"
 
 #include <kvferry.h>
+#include <stdio.h>
+#include <string.h>
 
 /* The first GRID_MODELS make up the standard grid. */
 static const model presets[] = {
@@ -18,6 +20,30 @@ _Static_assert(LENGTH(presets) <= MAX_MODELS, "room for every preset");
 static const char *preset_name(unsigned preset)
 {
     return preset < LENGTH(presets) ? presets[preset].name : NULL;
+}
+
+/* As on a model hub, or as a folder: meta-llama/Meta-Llama-3.1-8B-Instruct. A preset that is one
+ * rank's share also stands for the whole model. */
+static bool is_preset(kvf_text typed, unsigned preset)
+{
+    /* None of these changes the geometry of the cache. */
+    static const char *const variants[] = {"a3b", "instruct", "chat", "base", "thinking", "0324"};
+    typed.end -= typed.at < typed.end && typed.end[-1] == '/';
+    const char *slash = memrchr(typed.at, '/', kvf_text_bytes(typed));
+    typed.at = slash != NULL ? slash + 1 : typed.at;
+    kvf_skip_name(&typed, "meta");
+    const char *name = presets[preset].name;
+    const char *share = strstr(name, "-tp");
+    char model_name[32];
+    snprintf(model_name, sizeof model_name, "%.*s", share ? (int)(share - name) : INT_MAX, name);
+    if (!kvf_skip_name(&typed, model_name)) {
+        return false;
+    }
+    for (size_t i = 0; i < LENGTH(variants); i++) {
+        kvf_skip_name(&typed, variants[i]);
+    }
+    kvf_skip_name(&typed, share != NULL ? share : "");
+    return typed.at == typed.end;
 }
 
 static const char *either(unsigned choice, const char *first, const char *second)
@@ -41,6 +67,11 @@ const char *order_name(unsigned order)
     return either(order, "sequence", "random");
 }
 
+static bool is_order(kvf_text typed, unsigned order)
+{
+    return order == IN_SEQUENCE && kvf_is_name(typed, "sequential");
+}
+
 const char *direction_name(unsigned direction)
 {
     return either(direction, "h2d", "d2h");
@@ -59,6 +90,12 @@ static const char *route_name(unsigned route)
 static const char *kv_type_name(unsigned type)
 {
     return type < KVF_PACKING_FP8 ? kvf_packing_name((kvf_packing)(type + 1)) : NULL;
+}
+
+static bool is_kv_type(kvf_text typed, unsigned type)
+{
+    kvf_packing packing = KVF_PACKING_NONE;
+    return kvf_parse_packing(typed, &packing) == NULL && packing == KVF_PACKING_BF16 + type;
 }
 
 static bool override(uint64_t *dimension, uint64_t given)
@@ -96,7 +133,7 @@ flags_outcome options_read(options *o, choice_names suite_names, int argc, char 
         {"SUITE", "any of these; with none, one model across every tier", .some_of = &o->suites,
          .choices = suite_names},
         {"--model", "presets; a named suite runs the first five", .some_of = &chosen,
-         .choices = preset_name},
+         .choices = preset_name, .is_alias = is_preset},
         {"--layers", "layers of a model of your own", .number = &given.layers, .least = 1,
          .most = 4096},
         {"--heads", "its KV heads on one rank", .number = &given.heads, .least = 1, .most = 1024},
@@ -110,7 +147,8 @@ flags_outcome options_read(options *o, choice_names suite_names, int argc, char 
          .most = 65536},
         {"--page", "only these page sizes", .some_of = &o->pages, .choices = page_name},
         {"--layout", "only these host layouts", .some_of = &o->layouts, .choices = layout_name},
-        {"--ids", "only these id orders", .some_of = &o->orders, .choices = order_name},
+        {"--ids", "only these id orders", .some_of = &o->orders, .choices = order_name,
+         .is_alias = is_order},
         {"--direction", "only these directions over the link", .some_of = &o->directions,
          .choices = direction_name},
         {"--piece", "pieces, disk: only this item size", .size = &o->piece_bytes, .least = 1,
@@ -128,14 +166,14 @@ flags_outcome options_read(options *o, choice_names suite_names, int argc, char 
         {"--max-blocks", "cap the library's thread blocks", .number = &o->max_blocks, .least = 1,
          .most = 65535},
         {"--no-baselines", "time only the library and the link", .on = &o->no_baselines},
-        {"--dir", "disk, packed: where to make temporary files (.)", .text = &o->directory},
-        {"--fio", "disk: the fio program (found on PATH)", .text = &o->fio},
+        {"--dir", "disk, packed: where to make temporary files (.)", .path = &o->directory},
+        {"--fio", "disk: the fio program (found on PATH)", .path = &o->fio},
         {"--peak-memory", "disk: only compare the memory for this request and a tenth of it",
          .size = &o->peak_bytes, .least = 20 * MIB, .most = tib},
-        {"--kv-sample", "packed: a file of real values to repeat", .text = &o->kv_sample},
+        {"--kv-sample", "packed: a file of real values to repeat", .path = &o->kv_sample},
         {"--kv-type", "packed: the type of the values (bf16)", .one_of = &o->kv_type,
-         .choices = kv_type_name},
-        {"--device", "the GPU to use (0)", .number = &o->device, .least = 0, .most = 1023},
+         .choices = kv_type_name, .is_alias = is_kv_type},
+        {"--device", "the GPU to use (0)", .device = &o->device},
         {"--seed", "of the ids and the data (1)", .number = &o->seed, .least = 0,
          .most = UINT32_MAX},
         {"--json", "print JSON", .on = &o->json},

@@ -29,7 +29,7 @@ typedef struct options {
     unsigned model_count;
     /* 0 or NULL: not given. */
     uint64_t request_bytes, pool_bytes, piece_bytes, repeats, max_blocks, peak_bytes;
-    const char *directory, *fio, *kv_sample;
+    path_value directory, fio, kv_sample;
     uint64_t device, seed;
     unsigned route;    /* a kvf_route */
     unsigned kv_type;  /* a kvf_packing, less one */

@@ -40,7 +40,7 @@ static bool make_image(trial *t, result *failure)
         }
         return true;
     }
-    const char *path = t->bench->options.kv_sample;
+    const char *path = t->bench->options.kv_sample.name;
     FILE *file = fopen(path, "rbe");
     if (file == NULL) {
         return result_stop(failure, FAILED, "cannot open '%s': %s", path, strerror(errno));
@@ -267,9 +267,9 @@ static void packed_case(bench *b, const model *m, kvf_place place, bool is_real)
     result failure = {0};
     progress(b, "%s, %s values, %s", m->name, is_real ? "real" : "random",
              place == KVF_FILE ? "files" : "host pools");
-    const char *parent = b->options.directory != NULL ? b->options.directory
-                         : scratch_is_usable(".")     ? "."
-                                                      : P_tmpdir;
+    const char *parent = b->options.directory.name != NULL ? b->options.directory.name
+                         : scratch_is_usable(".")          ? "."
+                                                           : P_tmpdir;
     const bool measured = place != KVF_FILE || scratch_create(parent)
                               ? run_trial(&t, &failure)
                               : result_stop(&failure, FAILED, "cannot make files in '%s': %s",
@@ -291,11 +291,11 @@ static void packed_case(bench *b, const model *m, kvf_place place, bool is_real)
 
 static bool find_sample(bench *b)
 {
-    if (b->options.kv_sample == NULL) {
+    if (b->options.kv_sample.name == NULL) {
         output_skip(&b->output, UNAVAILABLE,
                     "real values need --kv-sample; bench/entropy.py makes one");
     }
-    return b->options.kv_sample != NULL;
+    return b->options.kv_sample.name != NULL;
 }
 
 void packed_suite(bench *b)

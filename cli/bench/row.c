@@ -1,5 +1,7 @@
 #include "bench/row.h"
 
+#include "core/text.h"
+
 #include <assert.h>
 #include <math.h>
 #include <stdarg.h>
@@ -10,7 +12,7 @@ bool result_stop(result *r, state why, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(r->note, sizeof r->note, format, arguments);
+    kvf_format_line(r->note, sizeof r->note, format, arguments);
     va_end(arguments);
     r->state = why;
     return false;

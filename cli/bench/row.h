@@ -16,7 +16,7 @@ typedef struct result {
     const char *name;
     role role;
     state state;
-    char note[320]; /* the reason for the route, or why there is no figure */
+    char note[384]; /* the reason for the route, or why there is no figure */
     kvf_route route;
     kvf_io io;
     uint64_t bytes;
@@ -71,7 +71,7 @@ typedef struct output {
     json *json; /* NULL: a table */
     const char *suite;
     char headings[512];
-    char explained[16][400]; /* absences that the table has explained */
+    char explained[16][464]; /* absences that the table has explained */
     unsigned explained_count;
     unsigned rows, met, missed, failures;
     bool any_prefix;

@@ -19,7 +19,7 @@ def test_version_and_help(kvferry):
         (["info", "--jsno"], "unknown flag '--jsno'"),
         (["info", "a", "b"], "PATH is given twice"),
         (["info", "--cufile"], "--cufile needs a PATH"),
-        (["info", "--json=1"], "--json takes no value"),
+        (["info", "--json=maybe"], "--json: 'maybe' is not true or false"),
         (["store", "check", "."], "store: 'check' is not one of stat, verify"),
         (["store", "stat"], "store stat needs a directory"),
         (["bench", "gird"], "'gird' is not one of pin, grid"),
@@ -29,7 +29,10 @@ def test_version_and_help(kvferry):
         (["bench", "--request", "--json"], "--request needs a value"),
         (["bench", "--request="], "--request needs a value"),
         (["bench", "--request", "0"], "--request: '0' is not between 1 B and 1 TiB"),
-        (["bench", "--request", "99999999999999999999G"], "is not between"),
+        (["bench", "--request", "99999999999999999999G"], "it is too large"),
+        (["bench", "--model", "DeepSeek-V3.2"], "is not one of"),
+        (["bench", "--model", "llama-3.1-70b-tp4"], "is not one of"),
+        (["bench", "--dir", "s3://bucket"], "it is a URL"),
         (["bench", "--pool", "4M", "--request", "3M"], "--request: 3 MiB is more than half"),
         (["bench", "--pool", "1T"], "--pool: 1 TiB is more than"),
         (["bench", "--repeats", "0"], "--repeats: '0' is not a whole number from 1 to 99"),
@@ -47,16 +50,53 @@ def test_a_mistake_is_named(kvferry, arguments, message):
     assert done.stdout == ""
 
 
-@pytest.mark.parametrize("text", ["4 parsecs", "G", ".", "-4G", "1.5", "1e3", "0x10", "4GG", "nan"])
+@pytest.mark.parametrize(
+    "text", ["4 parsecs", "G", ".", "-4G", "1.5", "1,5G", "0x10", "4GG", "nan"]
+)
 def test_a_bad_size_is_named(kvferry, text):
     assert f"--pool: '{text}' is not a size" in kvferry("bench", "--pool", text, status=2).stderr
 
 
 @pytest.mark.parametrize(
-    "text", ["4MiB", "4M", "4m", "4 mb", "4Mi", "4096k", "4194304", "4194304 B", ".00390625G"]
+    "text",
+    ["4MiB", "4m", "4 mb\r", "4Mi", "4096k", "4,194,304", "4194304 B", ".00390625G", "4.194304e6"],
 )
 def test_sizes_as_people_type_them(kvferry, text):
-    assert kvferry.json("bench", "grid", f"--request={text}")["request_bytes"] == 4 << 20
+    run = kvferry.tiny_bench("h2h", "--page", "usual", f"--request={text}")
+    assert run["request_bytes"] == 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (["meta-llama/Meta-Llama-3.1-8B-Instruct"], ["llama-3.1-8b"]),
+        (["deepseek-ai/DeepSeek-V3, llama3.1_8b"], ["llama-3.1-8b", "deepseek-v3"]),
+        (["/models/Qwen3-32B/,", "DeepSeek-V3-FP8"], ["deepseek-v3-fp8", "qwen3-32b-tp2"]),
+        (['["Qwen/Qwen3-Next-80B-A3B-Instruct"]'], ["qwen3-next-80b"]),
+    ],
+)
+def test_names_as_people_type_them(kvferry, typed, meant):
+    flags = "--pool 16M --repeats=1.0 --page 1 --layout page_first --ids Sequential --device cuda:0"
+    flags += " --no_baselines=yes --kv-type bfloat16"
+    rows = kvferry.json("bench", "H2H", "--model", *typed, *flags.split())["rows"]
+    assert [row["case"] for row in rows] == [f"{m} p1 page-first sequence h2h" for m in meant]
+    assert not any(row["baselines"] for row in rows)
+
+
+def test_a_path_that_no_shell_expanded(kvferry, tmp_path):
+    for typed in ("~/cwd", "$HOME/cwd\n"):
+        path = kvferry.json("info", typed, env={"HOME": str(tmp_path)})["path"]
+        assert path["name"] == str(kvferry.folder)
+
+
+def test_what_the_user_typed_is_printed_as_text(kvferry):
+    typed, shown = "p\x1b[2J\nERROR é", r"p\x1b[2J\x0aERROR é"
+    (kvferry.folder / typed).mkdir()
+    assert shown in kvferry("info", typed).stdout
+    assert shown in kvferry("store", "stat", typed, status=1).stderr
+    assert shown in kvferry("bench", "--model", typed, status=2).stderr
+    arguments = ["bench", "packed", "--pool", "16M", "--layers", "2", "--kv-sample", typed]
+    assert shown in kvferry(*arguments, status=1).stderr
 
 
 def test_info_says_why_a_route_is_missing(kvferry):
