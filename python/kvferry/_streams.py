@@ -59,6 +59,19 @@ def current(device: int) -> int:
     return stream
 
 
+def _of_torch(stream: Any) -> int:
+    """torch.Stream, which torch.accelerator gives for a device of any type."""
+    kind = stream.device.type
+    if kind == "cpu":
+        return 0
+    if kind == "cuda" and hasattr(stream, "native_handle"):
+        return stream.native_handle or NULL_STREAM
+    if kind not in ("cuda", "npu"):
+        raise refusal("stream", "a stream of CUDA or Ascend", stream)
+    fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return handle(getattr(sys.modules["torch"], kind).Stream(**fields))
+
+
 def handle(stream: Any) -> int:
     if stream is NO_STREAM:
         return 0
@@ -69,6 +82,10 @@ def handle(stream: Any) -> int:
     elif hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
         _, number = protocol() if callable(protocol) else protocol
+    elif hasattr(stream, "stream_id") and hasattr(stream, "device_index"):
+        return _of_torch(stream)
+    elif hasattr(stream, "native_handle"):
+        number = stream.native_handle
     elif hasattr(stream, "ptr") and hasattr(stream, "synchronize"):
         number = stream.ptr
     elif hasattr(stream, "__index__") and not isinstance(stream, bool):

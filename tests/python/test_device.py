@@ -139,6 +139,9 @@ def test_device_spans(gpu, rig):
         int,
         np.uint64,
         lambda handle: SimpleNamespace(cuda_stream=handle),
+        lambda handle: SimpleNamespace(
+            native_handle=handle, stream_id=3, device_index=0, device=SimpleNamespace(type="cuda")
+        ),
         lambda handle: SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
         lambda handle: SimpleNamespace(ptr=handle, synchronize=None),
     ],

@@ -90,6 +90,18 @@ def test_a_capture_survives_a_refused_copy(gpu):
     assert (tensor == 2).all()
 
 
+def test_the_streams_of_torch_accelerator(gpu):
+    src, stream = torch.zeros(8, 256, dtype=torch.uint8, device="cuda"), torch.Stream()
+    cache, fresh = gpu.pool(src), random_bytes(8, 256)
+    host = gpu.host_pool(like=cache, items=2)
+    torch.cuda.synchronize()
+    with stream:
+        torch.cuda._sleep(SPIN_CYCLES)
+        src.copy_(fresh)
+    gpu.copy(host, range(2), cache, [6, 1], stream=stream).wait()
+    assert torch.equal(torch.from_dlpack(host.view()), fresh[[6, 1]].cpu())
+
+
 def test_cupy_arrays_and_its_current_stream(gpu):
     cupy = pytest.importorskip("cupy")
     src, stream = torch.zeros(8, 256, dtype=torch.uint8, device="cuda"), torch.cuda.Stream()

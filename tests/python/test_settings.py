@@ -225,3 +225,9 @@ def test_two_namespaces_are_shown_where_they_differ(ctx, before, after):
     for part in ("/rank7", f"{before[:3]}tp1\\x0a{after[:3]}", f"{before[:3]}tp2\\x0a{after[:3]}"):
         assert part in text
     assert text.count("\\x") == 2
+
+
+def test_a_torch_stream_of_the_cpu_is_no_stream(ctx):
+    rows, stream = noise(2, 8), torch.Stream(device="cpu")
+    ctx.copy(ctx.pool(rows[:1]), [0], ctx.pool(rows[1:]), [0], stream=stream).wait()
+    assert (rows[0] == rows[1]).all()
