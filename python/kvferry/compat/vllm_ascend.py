@@ -1,9 +1,11 @@
 """vllm-ascend's block copies, on whichever accelerator holds the tensors."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kvferry._errors import InvalidError
 from kvferry._types import Place, Spans
@@ -88,7 +90,16 @@ def swap_blocks_batch(
 ) -> None:
     """Copy z[i] bytes from the address x[i] to y[i], on the current stream."""
     of, to = _places(direction)
-    ticket = context().copy_spans(Spans(to, y), Spans(of, x), z, stream=_npu_stream())
+    copy, stream = context().copy_spans, _npu_stream()
+    try:
+        ticket = copy(Spans(to, y), Spans(of, x), z, stream=stream)
+    except InvalidError:
+        if not all(t.is_cpu and t.shape == (z.numel(),) and t.itemsize == 8 for t in (x, y, z)):
+            raise
+        # Layers that share their KV cache are listed under each name.
+        entries = dict.fromkeys(zip(y.tolist(), x.tolist(), z.tolist(), strict=True))
+        dst, src, sizes = zip(*entries, strict=True)
+        ticket = copy(Spans(to, dst), Spans(of, src), sizes, stream=stream)
     if to == of == "host":
         ticket.wait()
 
@@ -110,6 +121,35 @@ def install_operator() -> Callable[[], None]:
     return undo
 
 
+def _load_extension() -> None:
+    """Where it is not built, the callers that need more than our operator say so."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("vllm_ascend.utils").bootstrap_custom_op_env()
+        importlib.import_module("vllm_ascend.vllm_ascend_C")
+
+
+def _load_extension_on_lookup() -> Callable[[], None]:
+    """HiSparse loads the extension only if the operator is missing, and ours never is. Loading it
+    now would start CANN before a worker has chosen its devices."""
+    import torch
+
+    namespace = torch.ops._C_ascend
+    theirs: Any = type(namespace)
+
+    class Namespace(theirs):  # type: ignore[misc]
+        @property
+        def swap_blocks_batch(self) -> object:
+            undo()
+            _load_extension()
+            return self.swap_blocks_batch
+
+    def undo() -> None:
+        namespace.__class__ = theirs
+
+    namespace.__class__ = Namespace
+    return undo
+
+
 def install() -> Callable[[], None]:
     """Put these calls in place of vllm-ascend's. Returns the call that undoes it."""
     version = require_version("vllm-ascend", "0.23", "0.35")
@@ -119,4 +159,6 @@ def install() -> Callable[[], None]:
         if version.startswith("0.23."):
             names = {"build_params": build_params, "copy_blocks": copy_blocks}
             undo.callback(rebind("vllm_ascend.simple_kv_offload.npu_mem_ops", names))
+        else:
+            undo.callback(_load_extension_on_lookup())
         return undo.pop_all().close

@@ -1,6 +1,7 @@
 """The calls of vLLM and vllm-ascend."""
 
 import gc
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -186,6 +187,37 @@ def test_an_entry_may_repeat_but_two_may_not_share_a_destination():
     vllm.swap_blocks_batch(*entries[1:].T)
     expected[0] = source[1]
     assert_equal(dst, expected)
+
+
+def test_ascend_loads_layers_that_share_their_cache_once():
+    source, expected = noise(2, 16), noise(2, 16)
+    src, dst = pinned(source), on_device(expected)
+    entries = torch.tensor([[src[i].data_ptr(), dst.data_ptr(), 32] for i in (0, 1, 1)])
+    with pytest.raises(RuntimeError, match="overlap"):
+        vllm_ascend.swap_blocks_batch(*entries.T, H2D)
+    vllm_ascend.swap_blocks_batch(*entries[1:].T, H2D)
+    expected[0] = source[1]
+    assert_equal(dst, expected)
+
+
+def test_ascends_extension_loads_when_the_operator_is_first_looked_up(monkeypatch, tmp_path):
+    package = tmp_path / "vllm_ascend"
+    package.mkdir()
+    (package / "utils.py").write_text(
+        "steps = []\nbootstrap_custom_op_env = lambda: steps.append(1)"
+    )
+    (package / "vllm_ascend_C.py").write_text(
+        "from vllm_ascend.utils import steps\nsteps.append(2)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(vllm_ascend, "require_version", lambda *_: "0.35.0rc1")
+    undo = vllm_ascend.install()
+    assert "vllm_ascend" not in sys.modules
+    assert torch.ops._C_ascend.swap_blocks_batch is vllm_ascend.swap_blocks_batch
+    assert sys.modules.pop("vllm_ascend.utils").steps == [1, 2]
+    del sys.modules["vllm_ascend"], sys.modules["vllm_ascend.vllm_ascend_C"]
+    undo()
+    assert not hasattr(torch.ops._C_ascend, "swap_blocks_batch")
 
 
 def test_the_operator_is_replaced_and_put_back():
