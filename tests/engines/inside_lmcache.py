@@ -12,7 +12,7 @@ import torch_on_fake
 from kvferry import compat
 from kvferry.compat import lmcache as ours
 from kvferry.compat.lmcache._install import OPERATORS
-from lmcache_formats import BLOCK_SIZE, FORMATS, LAYERS, UNEQUAL_PLANES, Engine
+from lmcache_formats import BLOCK_SIZE, FORMATS, LAYERS, UNEQUAL_PLANES, Engine, split_heads
 from tensor_rig import assert_equal, on_device, pinned, read
 
 torch_on_fake.enter()
@@ -84,6 +84,30 @@ def test_the_connector_for_vllm(direction):
     engine.apply(int(direction), values, list(range(len(slots))), slots)
     engine.check()
     assert_equal(stored.tensor, values)
+
+
+@pytest.mark.usefixtures("copied_by_kvferry")
+@directions
+@pytest.mark.parametrize(
+    ("order", "name"), [("NHD", "NL_X_NB_BS_NH_CS"), ("HND", "NL_X_NB_NH_BS_CS")]
+)
+def test_the_default_connector_with_the_fused_cache_of_current_vllm(direction, order, name):
+    package = "lmcache.v1" if IS_OLD else "lmcache.inprocess.v1"
+    connectors = importlib.import_module(f"{package}.gpu_connector.gpu_connectors")
+    engine, slots = Engine(name), [9, 10, 43, 0, 21]
+    # vLLM shows every layer as [block, head, token, K and V], whatever its order in memory.
+    caches = [layer.transpose(1, 2) if order == "NHD" else layer for layer in engine.tensors]
+    values = engine.new_object(len(slots))
+    stored = memory_object(split_heads(values))
+    connector = connectors.VLLMPagedMemGPUConnectorV2(
+        engine.hidden // 2, LAYERS, layout_hints={"kv_layout": order}
+    )
+    assert stored.tensor.shape == connector.get_shape(len(slots))
+    move = connector.to_gpu if direction == H2D else connector.from_gpu
+    move(stored, 0, 5, kvcaches=caches, slot_mapping=on_device(torch.tensor(slots)))
+    engine.apply(int(direction), values, list(range(len(slots))), slots)
+    engine.check()
+    assert_equal(stored.tensor, split_heads(values))
 
 
 @pytest.mark.usefixtures("copied_by_kvferry")

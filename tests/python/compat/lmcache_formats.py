@@ -49,6 +49,12 @@ FORMATS = {
 }
 UNEQUAL_PLANES = "NL_X_NP_X_NB_BS_ONE_HS"
 PADDED = ["NL_X_NB_BS_HS", "NL_X_NB_BSV_BSS", "NL_X_NB_NH_BS_CS", "NL_X_NB_BS_NH_CS"]
+FUSED = [name for name in FORMATS if name.endswith(("_CS", "TWO_HS"))]
+
+
+def split_heads(values):
+    """An object of whole heads, as one that keeps K and V apart."""
+    return values[0].unflatten(-1, (HEADS, 2, -1)).permute(3, 0, 1, 2, 4).flatten(3).contiguous()
 
 
 class Engine:

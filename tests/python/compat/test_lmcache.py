@@ -10,11 +10,13 @@ from lmcache_formats import (
     BLOCK_SIZE,
     BLOCKS,
     FORMATS,
+    FUSED,
     HEAD_SIZE,
     LAYERS,
     PADDED,
     UNEQUAL_PLANES,
     Engine,
+    split_heads,
 )
 from tensor_rig import assert_equal, kind, noise, on_device, pinned, table
 
@@ -82,6 +84,45 @@ def test_tokens(name, padding, direction, place):
     values = engine.new_object(len(SLOTS))
     key_value = place(values)
     move_tokens(engine, key_value, direction)
+    apply_slots(engine, direction, values)
+    engine.check()
+    assert_equal(key_value, values)
+
+
+@directions
+@places
+@pytest.mark.parametrize(("name", "padding"), [*((n, 0) for n in FUSED), ("NL_X_NB_BS_NH_CS", 6)])
+def test_an_object_of_k_and_v_with_a_cache_that_fuses_them(name, padding, direction, place):
+    engine = Engine(name, padding)
+    values = engine.new_object(len(SLOTS))
+    key_value = place(split_heads(values))
+    move_tokens(engine, key_value, direction, head_size=HEAD_SIZE)
+    apply_slots(engine, direction, values)
+    engine.check()
+    assert_equal(key_value, split_heads(values))
+    with pytest.raises(RuntimeError, match="head_size is 12, which does not divide the 30"):
+        move_tokens(engine, key_value, direction, head_size=12)
+
+
+@directions
+@pytest.mark.parametrize("name", FUSED)
+def test_one_layer_of_k_and_v_with_a_cache_that_fuses_them(name, direction):
+    engine = Engine(name)
+    values = engine.new_object(len(SLOTS))
+    layer = pinned(split_heads(values)[:, 1].transpose(0, 1).contiguous())
+    arguments = layer, engine.tensors[1], ids(SLOTS), direction, engine.format
+    lmcache.single_layer_kv_transfer(*arguments, token_major=True)
+    apply_slots(engine, direction, values, layers=1)
+    engine.check()
+    assert_equal(layer, split_heads(values)[:, 1].transpose(0, 1))
+
+
+@directions
+def test_a_head_size_that_can_only_be_of_the_whole_head(direction):
+    engine = Engine("NL_X_NB_NH_BS_CS")
+    values = engine.new_object(len(SLOTS))
+    key_value = pinned(values)
+    move_tokens(engine, key_value, direction, head_size=HEAD_SIZE)
     apply_slots(engine, direction, values)
     engine.check()
     assert_equal(key_value, values)

@@ -53,10 +53,15 @@ class Format(NamedTuple):
     lists: tuple[str, ...]  # the axes of the table of addresses
     outer: tuple[str, ...]  # the axes of a tensor that step over whole blocks
     inner: tuple[str, ...]  # those within a block
+    splits_heads: bool = False  # each head is K and then V, and an object keeps them apart
 
     @property
     def kv_size(self) -> int:
-        return 2 if "TWO" in self.lists + self.outer else 1
+        return 2 if "TWO" in self.lists + self.outer or self.splits_heads else 1
+
+    @property
+    def is_fused(self) -> bool:
+        return "CS" in self.inner or "TWO" in self.inner
 
     @property
     def heads_first(self) -> bool:
@@ -99,6 +104,7 @@ class Geometry(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """Of a token in the cache."""
         return self.heads * self.head_bytes
 
     @property

@@ -97,6 +97,8 @@ def _strips(geometry: Geometry, widths: Sequence[int], by_block: bool) -> list[S
         if values < 1:
             raise InvalidError(f"a token has {geometry.row_bytes} bytes, too few for its scale")
         return [Strip(0, values), Strip(values, SCALE_BYTES, offset=tokens * values)]
+    if geometry.format.splits_heads:
+        return [Strip(0, geometry.row_bytes // 2)]
     if geometry.format.heads_first and by_block:
         # A plane has one level of segments, and turning a block around would take two.
         return [Strip(h * head, head, offset=h * tokens * head) for h in range(geometry.heads)]
@@ -150,6 +152,7 @@ class Layout:
             step = steps[strip.part]
             entry = layer * entries["NL"] + kv * entries["TWO"] + strip.part
             base = (layer * blocks["NL"] + kv * blocks["TWO"]) * step + strip.offset
+            base += kv * geometry.head_bytes // 2 if form.splits_heads else 0
             plane = self._plane(strip.width, blocks["NB"] * step, by_block)
             planes.append(
                 replace(plane, base=base, base_entry=table.on_device + entry * ENTRY_BYTES)
@@ -167,14 +170,15 @@ class Layout:
         tokens, head = self.geometry.block_size, self.geometry.head_bytes
         if by_block:
             return Plane(item_stride=block_stride, segment_bytes=tokens * width)
-        if self.geometry.format.heads_first:
+        form, heads = self.geometry.format, self.geometry.heads
+        if form.heads_first or form.splits_heads:
             return Plane(
                 page_items=tokens,
                 page_stride=block_stride,
-                item_stride=head,
-                segments=width // head,
-                segment_bytes=head,
-                segment_stride=tokens * head,
+                item_stride=head if form.heads_first else heads * head,
+                segments=heads,
+                segment_bytes=width // heads,
+                segment_stride=tokens * head if form.heads_first else head,
             )
         return Plane(
             page_items=tokens, page_stride=block_stride, item_stride=width, segment_bytes=width

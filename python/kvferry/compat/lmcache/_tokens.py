@@ -9,10 +9,32 @@ from kvferry._pool import Pool
 from kvferry._types import PLACES, Plane
 from kvferry.compat._cache import Cache, layout_key
 from kvferry.compat._runtime import context, drop_in
-from kvferry.compat.lmcache._formats import EngineKVFormat, Geometry, format_of, goes_to_engine
+from kvferry.compat.lmcache._formats import (
+    EngineKVFormat,
+    Format,
+    Geometry,
+    format_of,
+    goes_to_engine,
+)
 from kvferry.compat.lmcache._layout import HOST, Pair, Table, layout_of, table_of
 
 _pairs: Cache[Pair] = Cache()
+
+
+def _head_elements(form: Format, head_size: int, hidden: int) -> int:
+    """Of K and V together, where they share a head."""
+    if not form.heads_first and not form.splits_heads:
+        return hidden
+    head = head_size
+    # LMCache's kernel takes the size of K alone there, although its connectors pass that of both.
+    if form.kv_size == 1 and head_size > 0 and hidden % (2 * head_size) == 0:
+        head = 2 * head_size
+    if head < 1 or hidden % head or (form.splits_heads and head % 2):
+        raise InvalidError(
+            f"head_size is {head_size}, which does not divide the {hidden} elements of a token "
+            f"into heads of {form.name}"
+        )
+    return head
 
 
 def _geometry(
@@ -30,6 +52,8 @@ def _geometry(
     if format_number == EngineKVFormat.NB_NL_TWO_BS_NH_HS and table.length > 1:
         format_number = EngineKVFormat.NL_X_TWO_NB_BS_NH_HS  # as LMCache's own kernel reads it
     form = format_of(format_number)
+    if kv_size == 2 and form.is_fused:  # the default connector sizes objects by the model
+        form, hidden = form._replace(splits_heads=True), 2 * hidden
     if kv_size != form.kv_size:
         raise InvalidError(f"key_value.shape[0] is {kv_size}, and {form.name} has {form.kv_size}")
     slots_are_rows = form.outer[-1] == "NB" and form.inner[0] == "BS" and not block_stride_elems
@@ -40,15 +64,7 @@ def _geometry(
             f"block_size is {block_size}; {form.name} needs one that divides page_buffer_size "
             f"({slots})"
         )
-    head = hidden
-    if form.heads_first:
-        # Where K and V share a head, this call still takes the size of K alone.
-        head = head_size * 2 // form.kv_size
-        if head < 1 or hidden % head:
-            raise InvalidError(
-                f"head_size is {head_size}, so a head of {form.name} has {head} elements, which "
-                f"does not divide a token's {hidden}"
-            )
+    head = _head_elements(form, head_size, hidden)
     size = objects.element_bytes
     return Geometry(
         form,
@@ -167,7 +183,7 @@ def _layer_pair(lmc: Any, token_major: bool, halves: Sequence[Array], paged: boo
     return Pair(_pool(halves, "the engine's cache", paged), _pool(rows, name, False), on_host)
 
 
-def _halves(tensor: Any, format_number: int) -> tuple[list[Array], bool]:
+def _halves(tensor: Any, format_number: int, splits_heads: bool) -> tuple[list[Array], bool]:
     """K and V of one layer, each as [blocks, tokens, ...], or as [slots, ...] if not paged."""
     form = format_of(format_number)
     if form.lists != ("NL",) or form.has_scales:
@@ -177,7 +193,14 @@ def _halves(tensor: Any, format_number: int) -> tuple[list[Array], bool]:
     array = describe(tensor, "vllm_key_value_cache")
     if len(array.shape) != len(axes):
         raise InvalidError(f"vllm_key_value_cache has shape {array.shape}, unlike {form.name}")
-    kv_axis = axes.index("TWO") if form.kv_size == 2 else None
+    splits_heads &= form.is_fused
+    if splits_heads and axes[-1] == "CS":
+        if array.shape[-1] % 2:
+            raise InvalidError(f"a head of {array.shape[-1]} elements is not K and V of one size")
+        half, step = array.shape[-1] // 2, array.strides[-1]
+        shape, strides = (*array.shape[:-1], 2, half), (*array.strides[:-1], half * step, step)
+        array, axes = array._replace(shape=shape, strides=strides), [*axes[:-1], "TWO", "HS"]
+    kv_axis = axes.index("TWO") if form.kv_size == 2 or splits_heads else None
     slots = [axes.index(axis) for axis in ("NB", "BS") if axis in axes]
     rest = [i for i in range(len(axes)) if i != kv_axis and i not in slots]
     return _unbind(array, kv_axis, slots + rest), paged
@@ -199,11 +222,10 @@ def single_layer_kv_transfer(
         return
     tensors, number = (lmc_key_value_cache, vllm_key_value_cache), int(engine_kv_format)
     key = layout_key(lmc_key_value_cache), layout_key(vllm_key_value_cache), number, token_major
-    pair = _pairs.get(key) or _pairs.add(
-        key,
-        _layer_pair(lmc_key_value_cache, token_major, *_halves(vllm_key_value_cache, number)),
-        tensors,
-    )
+    pair = _pairs.get(key)
+    if pair is None:
+        halves = _halves(vllm_key_value_cache, number, lmc_key_value_cache.ndim == 3)
+        pair = _pairs.add(key, _layer_pair(lmc_key_value_cache, token_major, *halves), tensors)
     pair.move(to_engine, slot_mapping, range(tokens), True, tensors)
 
 
