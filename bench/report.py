@@ -144,6 +144,8 @@ def describe(run: Record) -> str:
 
 def sections(run: Record, only_missed: bool) -> Iterator[str]:
     yield describe(run)
+    if run.get("left_out"):
+        yield "\n".join(f"- {note}" for note in run["left_out"])
     for suite in dict.fromkeys(row["suite"] for row in run["rows"]):
         rows = [row for row in run["rows"] if row["suite"] == suite]
         yield f"### {TITLES.get(suite, suite)}"

@@ -94,9 +94,9 @@ void machine_free(machine *m)
 void machine_print(const machine *m)
 {
     printf("kvferry %s on Linux %s\n", kvf_version(), m->kernel);
-    printf("host: %s, %u threads, %s of memory, %s available\n", m->cpu[0] ? m->cpu : "unnamed CPU",
-           m->library.cpu_threads, format_size(m->memory_bytes).text,
-           format_size(m->available_bytes).text);
+    printf("host: %s, %u copy threads, %s of memory, %s available\n",
+           m->cpu[0] ? m->cpu : "unnamed CPU", m->library.cpu_threads,
+           format_size(m->memory_bytes).text, format_size(m->available_bytes).text);
     if (m->library.no_accelerator != NULL) {
         printf("no GPU: %s\n", m->library.no_accelerator);
     }

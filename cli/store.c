@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <kvferry_store.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,8 @@ static const char usage[] = "usage: kvferry store stat|verify DIR [--json]\n\n"
                             "  stat    read the header and the index; the store may be open\n"
                             "  verify  also check every block; exits with 1 if any is damaged\n";
 
-static void show(const kvf_store_report *report, bool as_json)
+/* Without reading the blocks, only those past the end of their file are known to be damaged. */
+static void show(const kvf_store_report *report, bool verified, bool as_json)
 {
     const struct {
         const char *name;
@@ -24,13 +26,19 @@ static void show(const kvf_store_report *report, bool as_json)
         {"blocks", report->blocks},
         {"allocated_bytes", report->allocated_bytes},
         {"damaged_records", report->damaged_records},
-        {"damaged_blocks", report->damaged_blocks},
     };
+    const bool knows_damage = verified || report->damaged_blocks > 0;
     if (!as_json) {
         printf("%-17s%s\n", "namespace", report->name_space);
         printf("%-17s%s\n", "packed", kvf_packing_name(report->packed));
         for (size_t i = 0; i < LENGTH(fields); i++) {
             printf("%-17s%" PRIu64 "\n", fields[i].name, fields[i].value);
+        }
+        printf("%-17s", "damaged_blocks");
+        if (knows_damage) {
+            printf("%" PRIu64 "%s\n", report->damaged_blocks, verified ? "" : " or more");
+        } else {
+            puts("not checked; kvferry store verify reads them");
         }
         return;
     }
@@ -41,6 +49,8 @@ static void show(const kvf_store_report *report, bool as_json)
     for (size_t i = 0; i < LENGTH(fields); i++) {
         json_number(&out, fields[i].name, (double)fields[i].value);
     }
+    json_number(&out, "damaged_blocks", knows_damage ? (double)report->damaged_blocks : NAN);
+    json_bool(&out, "verified", verified);
     puts("}");
 }
 
@@ -51,7 +61,7 @@ static int inspect(const char *path, bool verify, bool as_json)
         complain("%s", kvf_last_error());
         return EXIT_FAILURE;
     }
-    show(&report, as_json);
+    show(&report, verify, as_json);
     if (verify && report.damaged_records + report.damaged_blocks > 0) {
         complain("%s is damaged; a store serves those blocks as misses, and drops them", path);
         return EXIT_FAILURE;

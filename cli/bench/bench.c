@@ -206,8 +206,19 @@ static void start_output(bench *b, int argc, char **argv)
     putchar('\n');
 }
 
+static void run_suite(bench *b, const struct suite *suite)
+{
+    const unsigned reports = b->output.reports;
+    suite->run(b);
+    if (b->output.reports == reports) {
+        output_skip(&b->output, UNAVAILABLE, "none of its cases fits the flags");
+    }
+}
+
 static void run_suites(bench *b)
 {
+    const char *suites_run[ALL_SUITES + 1] = {0};
+    unsigned run_count = 0;
     for (unsigned i = 0; i < ALL_SUITES; i++) {
         const struct suite *suite = &suites[i];
         if (!is_chosen(&b->options, i)) {
@@ -217,9 +228,11 @@ static void run_suites(bench *b)
         if ((suite->traits & NEEDS_GPU) != 0 && !has_gpu(b)) {
             output_skip(&b->output, UNAVAILABLE, b->no_gpu);
         } else if ((suite->traits & NEEDS_MEMORY) == 0 || make_memory(b)) {
-            suite->run(b);
+            run_suite(b, suite);
+            suites_run[run_count++] = suite->name;
         }
     }
+    report_unused_flags(b, suites_run);
 }
 
 static int run(bench *b, int argc, char **argv)
@@ -234,7 +247,10 @@ static int run(bench *b, int argc, char **argv)
     run_suites(b);
     output_finish(&b->output, now() - b->started);
     fflush(stdout);
-    return b->output.failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    if (b->output.measured == 0) {
+        complain("nothing was measured");
+    }
+    return b->output.failures == 0 && b->output.measured > 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 /* Refuses a bad path now, not when the other suites have run. */

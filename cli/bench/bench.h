@@ -53,6 +53,9 @@ bool bench_out_of_time(bench *b);
 /* Ends the output and the program, when a copy hangs and its memory cannot be freed. */
 _Noreturn void bench_give_up(bench *b, const char *cause);
 
+/* The list of names ends with NULL. */
+void report_unused_flags(bench *b, const char *const *suites_run);
+
 void grid_suite(bench *b);
 void pieces_suite(bench *b);
 void d2d_suite(bench *b);

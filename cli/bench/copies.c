@@ -29,6 +29,9 @@ static double race_on_device(bench *b, request *r, row *into, bool with_routes,
         race_enter(&all, into, baselines[i], r);
     }
     run_race(b, &all, rounds_or(b, USUAL_ROUNDS));
+    if (contiguous.state != MEASURED) {
+        output_leave_out(&b->output, "one large memcpy was not measured: %s", contiguous.note);
+    }
     contiguous.bytes = request_bytes(r);
     return result_rate(&contiguous);
 }
@@ -189,6 +192,9 @@ void pieces_suite(bench *b)
         for (size_t j = 0; j < LENGTH(short_sizes); j++) {
             if (short_counts[i] * short_sizes[j] <= b->pool_bytes / 2) {
                 scattered_pieces(b, short_sizes[j], 1, short_counts[i]);
+            } else {
+                output_leave_out(&b->output, "%u x %s is left out: --pool is too small",
+                                 short_counts[i], format_size(short_sizes[j]).text);
             }
         }
     }

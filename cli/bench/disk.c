@@ -130,7 +130,7 @@ static void judge_device_case(const disk *d, const disk_case *c, row *into)
                                              : contiguous_rate(d->bench, KVF_HOST, KVF_DEVICE);
     const double hop = row_best(into, BASELINE, disk_hop.name);
     const double rate = result_rate(&into->results[0]);
-    const double share = rate / (link < hop ? link : hop);
+    const double share = rate / (link < hop || isnan(link) ? link : hop);
     row_number(into, "link_gbps", "L", FIELD_REAL, link);
     row_number(into, "of_slower_hop", "of hop", FIELD_REAL, share);
     row_at_least(into, "of slower hop", share, 0.90);
@@ -217,6 +217,12 @@ static void run_cases(const disk *d)
     for (const disk_case *each = cases; each < cases + LENGTH(cases); each++) {
         disk_case c = *each;
         const bool no_device = !has_gpu(d->bench) && (c.dst == KVF_DEVICE || c.src == KVF_DEVICE);
+        if (no_device) {
+            output_leave_out(&d->bench->output, "the device is left out: %s", d->bench->no_gpu);
+        } else if (d->is_memory) {
+            output_leave_out(&d->bench->output, "no disk is measured: the files are in %s",
+                             d->path.file_system);
+        }
         if (no_device || (d->is_memory && c.warm)) {
             continue;
         }

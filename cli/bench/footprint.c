@@ -98,6 +98,9 @@ double measure_footprint(bench *b, request *r, row *into)
 static void memory_case(bench *b, const region *host, const char *kind, uint64_t bytes)
 {
     const model *m = &b->options.models[0];
+    if (b->options.model_count > 1) {
+        output_leave_out(&b->output, "only %s is measured", m->name);
+    }
     for (unsigned direction = TO_DEVICE; direction <= TO_HOST; direction++) {
         if (!selects(b->options.directions, direction)) {
             continue;

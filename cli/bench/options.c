@@ -115,6 +115,7 @@ static void choose_models(options *o, unsigned chosen, const model *given)
         custom |= override(&m.head_size, given->head_size);
         custom |= override(&m.element_size, given->element_size);
         override(&m.page_tokens, given->page_tokens);
+        o->names_model = custom || chosen != 0 || given->page_tokens != 0;
         m.name = custom ? "custom" : m.name;
         const unsigned by_default = custom || o->suites == 0 ? 1 : GRID_MODELS;
         if (chosen != 0 ? selects(chosen, i) : i < by_default) {

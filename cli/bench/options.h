@@ -27,6 +27,7 @@ typedef struct options {
     unsigned suites, pages, layouts, orders, directions;
     model models[MAX_MODELS];
     unsigned model_count;
+    bool names_model; /* or gives a dimension */
     /* 0 or NULL: not given. */
     uint64_t request_bytes, pool_bytes, piece_bytes, repeats, max_blocks, peak_bytes;
     path_value directory, fio, kv_sample;

@@ -190,7 +190,9 @@ static void erase_progress(void)
 
 static void count_row(output *out, const row *r)
 {
-    out->rows++;
+    out->reports++;
+    out->measured += r->results[0].state == MEASURED;
+    out->attempted += r->results[0].state != UNAVAILABLE;
     for (const target *t = r->targets; t < r->targets + r->target_count; t++) {
         out->met += is_met(t);
         out->missed += !is_met(t);
@@ -230,9 +232,28 @@ void output_skip(output *out, state why, const char *cause)
         printf("\n%s: not run: %s\n", out->suite, cause);
     }
     fflush(stdout);
+    out->reports++;
     if (why >= FAILED) {
         out->failures++;
         complain("%s: %s", out->suite, cause);
+    }
+}
+
+void output_leave_out(output *out, const char *format, ...)
+{
+    char text[sizeof out->left_out[0]];
+    const int named = snprintf(text, sizeof text, "%s: ", out->suite);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + named, sizeof text - (size_t)named, format, arguments);
+    va_end(arguments);
+    for (unsigned i = 0; i < out->left_out_count; i++) {
+        if (strcmp(out->left_out[i], text) == 0) {
+            return;
+        }
+    }
+    if (out->left_out_count < LENGTH(out->left_out)) {
+        memcpy(out->left_out[out->left_out_count++], text, sizeof text);
     }
 }
 
@@ -240,8 +261,13 @@ void output_finish(output *out, double seconds)
 {
     if (out->json != NULL) {
         json_close(out->json, ']');
+        json_open(out->json, "left_out", '[');
+        for (unsigned i = 0; i < out->left_out_count; i++) {
+            json_text(out->json, NULL, out->left_out[i]);
+        }
+        json_close(out->json, ']');
         json_open(out->json, "summary", '{');
-        json_number(out->json, "cases", out->rows);
+        json_number(out->json, "cases", out->attempted);
         json_number(out->json, "targets_met", out->met);
         json_number(out->json, "targets_missed", out->missed);
         json_number(out->json, "failures", out->failures);
@@ -249,13 +275,16 @@ void output_finish(output *out, double seconds)
         puts("}}");
         return;
     }
-    puts("\nThe kvferry column and those after it are GB/s.");
+    puts(out->measured > 0 ? "\nThe kvferry column and those after it are GB/s." : "");
     if (out->any_prefix) {
         puts("* too slow for the whole request, so timed on its first items");
     }
     for (unsigned i = 0; i < out->explained_count; i++) {
         printf("- %s\n", out->explained[i]);
     }
-    printf("%u cases in %.1f s: %u targets met, %u missed, %u failures\n", out->rows, seconds,
+    for (unsigned i = 0; i < out->left_out_count; i++) {
+        printf("- %s\n", out->left_out[i]);
+    }
+    printf("%u cases in %.1f s: %u targets met, %u missed, %u failures\n", out->attempted, seconds,
            out->met, out->missed, out->failures);
 }

@@ -55,7 +55,8 @@ void pin_suite(bench *b)
         pin_with_driver(b, row_result(&line, "cuMemHostAlloc", BASELINE));
     }
     const double gain = result_rate(&line.results[0]) / row_best(&line, BASELINE, "");
-    row_number(&line, NULL, "seconds", FIELD_REAL, line.results[0].seconds);
+    row_number(&line, NULL, "seconds", FIELD_REAL,
+               line.results[0].state == MEASURED ? line.results[0].seconds : NAN);
     row_number(&line, "times_driver", "x driver", FIELD_REAL, gain);
     row_at_least(&line, "times driver", gain, 5);
     output_row(&b->output, &line);

@@ -303,6 +303,8 @@ void packed_suite(bench *b)
     const bool has_sample = find_sample(b);
     for (const model *m = b->options.models; m < b->options.models + b->options.model_count; m++) {
         if (m->element_size != kvf_value_bytes(packing_of(b))) {
+            output_leave_out(&b->output, "%s is left out: its elements have %u B, unlike %s",
+                             m->name, (unsigned)m->element_size, kvf_packing_name(packing_of(b)));
             continue;
         }
         if (has_sample) {
@@ -320,7 +322,12 @@ void packed_pieces_suite(bench *b)
     if (!find_sample(b)) {
         return;
     }
-    for (size_t i = 0; i < LENGTH(sizes) && sizes[i] * PIECE_PLANES <= b->request_bytes; i++) {
+    for (size_t i = 0; i < LENGTH(sizes); i++) {
+        if (sizes[i] * PIECE_PLANES > b->request_bytes) {
+            output_leave_out(&b->output, "pieces from %s are left out: --request is too small",
+                             format_size(sizes[i]).text);
+            return;
+        }
         const uint64_t value_bytes = kvf_value_bytes(packing_of(b));
         const model pieces = {"pieces", PIECE_PLANES, 1, 1, sizes[i] / value_bytes, value_bytes, 1};
         packed_case(b, &pieces, KVF_HOST, true);

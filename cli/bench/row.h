@@ -73,7 +73,11 @@ typedef struct output {
     char headings[512];
     char explained[16][464]; /* absences that the table has explained */
     unsigned explained_count;
-    unsigned rows, met, missed, failures;
+    char left_out[32][200]; /* what was asked for or is usual, and has no row */
+    unsigned left_out_count;
+    unsigned reports;             /* rows of any kind */
+    unsigned measured, attempted; /* cases; a failed one is only attempted */
+    unsigned met, missed, failures;
     bool any_prefix;
 } output;
 
@@ -81,6 +85,8 @@ void output_row(output *out, const row *r);
 
 /* Reports that the current suite, or its remainder, does not run. */
 void output_skip(output *out, state why, const char *cause);
+/* Keeps for the end a part of the current suite that is not measured, and why. */
+PRINTF_LIKE(2) void output_leave_out(output *out, const char *format, ...);
 void output_finish(output *out, double seconds);
 
 #endif

@@ -86,6 +86,7 @@ def test_every_memory_suite_runs_on_a_gpu(kvferry):
     suites = ["pin", "pieces", "d2d", "h2h", "submit", "memory"]
     run = kvferry.tiny_bench(*suites, "--all-routes", gpu=True)
     assert list(dict.fromkeys(row["suite"] for row in run["rows"])) == suites
+    assert "pieces: 10000 x 4 KiB is left out: --pool is too small" in run["left_out"]
     for row in run["rows"]:
         if row["suite"] == "pieces":
             assert_verified(row["baselines"]["loop"])
@@ -105,9 +106,39 @@ def test_baselines_stop_at_registration_seams(kvferry):
 
 
 def test_a_model_that_does_not_fit_is_reported(kvferry):
-    rows = kvferry.tiny_bench("h2h", "--layers", "4096")["rows"]
+    run = kvferry.tiny_bench("h2h", "--layers", "4096", status=1)
+    rows = run["rows"]
+    assert run["summary"]["cases"] == 0
     assert all("too small" in row["why"] for row in rows)
     assert len(rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("grid pin", "grid: not run: "),
+        ("packed --kv-type fp8 --model llama-3.1-8b", "llama-3.1-8b is left out"),
+        ("packed-pieces", "need --kv-sample"),
+        ("packed-pieces --kv-sample /dev/zero --request 1K", "--request is too small"),
+    ],
+)
+def test_a_run_that_measures_nothing_fails_and_says_why(kvferry, flags, cause):
+    done = kvferry("bench", "--pool", "16M", *flags.split(), status=1)
+    assert cause in done.stdout
+    assert "0 cases" in done.stdout
+    assert "nothing was measured" in done.stderr
+
+
+def test_what_a_run_leaves_out_is_named(kvferry):
+    run = kvferry.tiny_bench("disk", "--route", "dma", "--layout", "page-first", "--piece", "32K")
+    left_out = [note for note in run["left_out"] if "no disk is measured" not in note]
+    assert [" ".join(note.split()[:3]) for note in left_out] == [
+        "disk: the device",
+        "flags: the model",
+        "flags: --layout has",
+        "flags: --route has",
+    ]
+    assert kvferry.tiny_bench("h2h", *ONE_CELL)["left_out"] == []
 
 
 @pytest.mark.parametrize("fault", ["flip", "swap", "drop"])

@@ -308,10 +308,23 @@ def test_200_random_kills_serve_no_wrong_byte_and_lose_nothing_flushed(path):
     assert flushed_batches_checked > 200
 
 
+def test_stat_claims_only_the_damage_that_it_can_see(written):
+    def damaged_blocks(*arguments, **how):
+        return command(*arguments, written, **how).stdout.splitlines()[-1].split(maxsplit=1)[1]
+
+    assert damaged_blocks("verify") == "0"
+    with open(written / "kvferry.blocks", "r+b") as blocks:
+        blocks.write(bytes(BLOCK))
+        blocks.flush()
+        assert damaged_blocks("stat").startswith("not checked")
+        blocks.truncate(6 * BLOCK)
+    assert (damaged_blocks("stat"), damaged_blocks("verify", status=1)) == ("2 or more", "3")
+
+
 def test_the_command_describes_a_store(written, tmp_path):
     report = json.loads(command("stat", written, "--json").stdout)
     assert report.pop("allocated_bytes") > 0
-    sound = {"damaged_records": 0, "damaged_blocks": 0}
+    sound = {"damaged_records": 0, "damaged_blocks": None, "verified": False}
     assert report == {
         "namespace": "test",
         "packed": "none",
