@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" kvf_version "${kvf_version_line}")
 project(kvferry VERSION ${kvf_version} LANGUAGES C)
 
 option(KVF_WERROR "Treat warnings as errors" OFF)
-option(KVF_PYTHON "Stage the Python package in <build>/python when Python is found" ON)
+option(KVF_PYTHON "Stage the Python package in <build>/python" ON)
 option(KVF_TESTS "Build the tests, benchmarks and examples" ON)
 set(KVF_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
@@ -29,6 +29,7 @@ endif()
 
 find_package(Threads REQUIRED)
 include(GNUInstallDirs)
+include(cmake/Libraries.cmake)
 include(cmake/Kernels.cmake)
 
 add_subdirectory(src)

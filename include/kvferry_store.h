@@ -1,7 +1,6 @@
 /* A store of keyed KV blocks over kvferry: host memory, then a directory, then Valkey or Redis. It
  * gives the right bytes or a miss. The rules at the top of kvferry.h hold here too, and
- * docs/store.md has the manual and the formats. In a build without the store's libraries, the calls
- * return KVF_ERROR_UNAVAILABLE. */
+ * docs/store.md has the manual and the formats. */
 #ifndef KVFERRY_STORE_H
 #define KVFERRY_STORE_H
 
@@ -53,7 +52,7 @@ typedef struct kvf_store_desc {
     const void *name_space;
     size_t name_space_bytes;
     uint64_t host_bytes;
-    const char *path; /* a directory, made if it is missing */
+    const char *path; /* a directory, made with its parents if it is missing */
     uint64_t disk_bytes;
     /* valkey://[[user]:password@]host[:port][,host[:port]...][/database], also redis://;
      * valkeys:// and rediss:// use TLS. */

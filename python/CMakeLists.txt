@@ -5,11 +5,8 @@ if(NOT KVF_PYTHON OR KVF_SANITIZE)
 endif()
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
-  if(SKBUILD)
-    message(FATAL_ERROR "kvferry: the package needs the headers of Python 3.10 or later")
-  endif()
-  message(STATUS "kvferry: no Python package (the headers of Python 3.10 or later are missing)")
-  return()
+  message(FATAL_ERROR "kvferry: the Python package needs the headers of Python 3.10 or later "
+                      "(python3-dev). -DKVF_PYTHON=OFF builds the C library and the command alone.")
 endif()
 
 set(stage ${CMAKE_CURRENT_BINARY_DIR}/kvferry)

@@ -89,19 +89,12 @@ set(faulty_disk SOURCES support/disk.c WRAP preadv64 pwritev64 fdatasync falloca
 kvf_add_suite(disk_faults fake gpu ${faulty_disk})
 kvf_add_suite(write_back none ${faulty_disk})
 kvf_add_suite(order none ${faulty_disk} kvf_footprint_meets)
-if(KVF_URING_LIBRARY AND KVF_URING_INCLUDE)
-  target_compile_definitions(test_disk_faults PRIVATE KVF_HAVE_URING)
-  target_compile_definitions(test_write_back PRIVATE KVF_HAVE_URING)
-  target_compile_definitions(test_order PRIVATE KVF_HAVE_URING)
-endif()
-if(KVF_HAVE_STORE AND KVF_HAVE_REMOTE)
-  kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
-  kvf_add_suite(store_model none SOURCES store/support.c)
-  kvf_add_suite(store_torn none SOURCES store/support.c WRAP pwritev64)
-  kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
-  kvf_add_suite(soak fake gpu SOURCES soak/relay.c store/support.c support/shortage.c
-                WRAP ${allocators} preadv64 pwritev64)
-endif()
+kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc)
+kvf_add_suite(store_model none SOURCES store/support.c)
+kvf_add_suite(store_torn none SOURCES store/support.c WRAP pwritev64)
+kvf_add_suite(store_streams fake gpu SOURCES store/support.c)
+kvf_add_suite(soak fake gpu SOURCES soak/relay.c store/support.c support/shortage.c
+              WRAP ${allocators} preadv64 pwritev64)
 
 # Runs the tests of a suite that match `filter` against fake_<fake>, one of the CANN runtimes.
 # With no kernels every piece is a call, so there are fewer random cases.

@@ -1,9 +1,10 @@
 #include "bench/gpu.h"
 
+#include "accel/cuda/image.h"
+
 #include <stdio.h>
 
-extern const unsigned char bench_image[];
-extern const size_t bench_image_size;
+extern const kvf_cuda_image bench_image;
 
 static const char *load_kernels(gpu *g)
 {
@@ -13,10 +14,11 @@ static const char *load_kernels(gpu *g)
         [KERNEL_EMPTY] = "bench_empty",
         [KERNEL_CHECK] = "bench_check",
     };
-    if (bench_image_size == 0) {
-        return "this build has no kernels (nvcc was missing)";
+    const char *missing = kvf_cuda_image_missing(&bench_image);
+    if (missing != NULL) {
+        return missing;
     }
-    int error = g->driver.cuModuleLoadData(&g->module, bench_image);
+    int error = kvf_cuda_image_load(&g->driver, &bench_image, &g->module);
     for (int i = 0; error == KVF_CU_SUCCESS && i < KERNEL_TOTAL; i++) {
         error = g->driver.cuModuleGetFunction(&g->kernels[i], g->module, names[i]);
     }

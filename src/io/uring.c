@@ -1,6 +1,7 @@
 /* Many operations in flight from one thread. Rings are kept, since making one costs a small copy.
  */
 #include <errno.h>
+#include <liburing.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,9 +9,6 @@
 #include "core/error.h"
 #include "host/thread.h"
 #include "io/io.h"
-
-#ifdef KVF_HAVE_URING
-#include <liburing.h>
 
 typedef struct flight {
     struct iovec vectors[KVF_IO_VECTORS];
@@ -168,18 +166,3 @@ void kvf_uring_reap(kvf_uring *ring, void (*ended)(void *tag, bool whole))
         give_up(ring, ended);
     }
 }
-
-#else
-
-const char *kvf_io_why_no_uring(kvf_io_state *io)
-{
-    (void)io;
-    return "kvferry was built without liburing";
-}
-
-void kvf_urings_close(kvf_io_state *io)
-{
-    (void)io;
-}
-
-#endif

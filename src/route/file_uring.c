@@ -4,8 +4,6 @@
 
 #include "route/file_task.h"
 
-#ifdef KVF_HAVE_URING
-
 /* Between files, each task under way holds a buffer. */
 #define MAX_RELAYED_TASKS 16
 #define MIN_WRITE_DEPTH 4
@@ -130,12 +128,3 @@ void kvf_file_run_uring(kvf_shift *shift)
     }
     kvf_file_worker_free(&self.worker);
 }
-
-#else
-
-void kvf_file_run_uring(kvf_shift *shift)
-{
-    kvf_file_run_threads(shift);
-}
-
-#endif

@@ -1,20 +1,11 @@
 #include "store/digest.h"
 
-#include "core/error.h"
-
-#ifdef KVF_HAVE_DIGESTS
-
 #include <sha2.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 /* XXH3 has no vector code for shorter inputs. */
 #define FEWEST_VECTOR_BYTES 241
-
-kvf_status kvf_digests_check(void)
-{
-    return KVF_OK;
-}
 
 kvf_key kvf_sha256(const kvf_bytes *parts, size_t count)
 {
@@ -39,25 +30,3 @@ uint64_t kvf_xxh3(const void *data, size_t bytes, uint64_t seed)
 #endif
     return XXH3_64bits_withSeed(data, bytes, seed);
 }
-
-#else
-
-kvf_status kvf_digests_check(void)
-{
-    return kvf_fail(KVF_ERROR_UNAVAILABLE,
-                    "this build has no store: it needs the headers of xxHash 0.8 and libmd");
-}
-
-kvf_key kvf_sha256(const kvf_bytes *parts, size_t count)
-{
-    (void)parts, (void)count;
-    __builtin_trap();
-}
-
-uint64_t kvf_xxh3(const void *data, size_t bytes, uint64_t seed)
-{
-    (void)data, (void)bytes, (void)seed;
-    __builtin_trap();
-}
-
-#endif

@@ -10,9 +10,6 @@ typedef struct kvf_bytes {
     size_t count;
 } kvf_bytes;
 
-/* Fails in a build without the two libraries, where nothing below may be called. */
-kvf_status kvf_digests_check(void);
-
 /* Over the parts, back to back. */
 kvf_key kvf_sha256(const kvf_bytes *parts, size_t count);
 

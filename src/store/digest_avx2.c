@@ -1,7 +1,7 @@
 /* xxHash chooses its vector code when it is compiled, so the build adds -mavx2 to this file. */
 #include "store/digest.h"
 
-#if defined KVF_HAVE_DIGESTS && defined __x86_64__
+#ifdef __x86_64__
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -58,7 +58,6 @@ static kvf_status inspect(inspection *seen, const char *path, bool verify)
 
 kvf_status kvf_store_inspect(const char *path, uint32_t flags, kvf_store_report *report)
 {
-    KVF_TRY(kvf_digests_check());
     if (path == NULL) {
         return kvf_fail(KVF_ERROR_INVALID, "path is NULL");
     }

@@ -23,7 +23,6 @@ kvf_status kvf_prefix_keys(kvf_key *keys, const void *tokens, kvf_id_type token_
                            uint64_t count, uint32_t page_tokens, const void *salt,
                            size_t salt_bytes)
 {
-    KVF_TRY(kvf_digests_check());
     KVF_TRY(check_tokens(tokens, token_type, count, page_tokens));
     if (count < page_tokens) {
         return KVF_OK;
@@ -52,7 +51,6 @@ kvf_status kvf_prefix_keys(kvf_key *keys, const void *tokens, kvf_id_type token_
 
 kvf_status kvf_named_key(kvf_key *key, const void *name, size_t name_bytes)
 {
-    KVF_TRY(kvf_digests_check());
     if (key == NULL || (name == NULL && name_bytes > 0)) {
         return kvf_fail(KVF_ERROR_INVALID, "%s is NULL", key == NULL ? "key" : "name");
     }

@@ -279,7 +279,6 @@ static kvf_status destroy_and_report(kvf_store *store, const kvf_trouble *troubl
 
 kvf_status kvf_store_open(kvf_context *context, const kvf_store_desc *desc, kvf_store **store)
 {
-    KVF_TRY(kvf_digests_check());
     KVF_TRY(kvf_context_counters(context, NULL, 0)); /* refuses NULL, and a parent's */
     kvf_store_desc known;
     KVF_TRY(kvf_read_descriptor(&known, desc, "desc"));

@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <liburing.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -246,10 +248,6 @@ WRAPPED(ssize_t, pwritev64, (int fd, const struct iovec *parts, int count, off_t
     return transfer(__real_pwritev64, true, fd, parts, count, offset);
 }
 
-#ifdef KVF_HAVE_URING
-#include <liburing.h>
-#include <stdlib.h>
-
 WRAPPED(int, io_uring_queue_init, (unsigned entries, struct io_uring *ring, unsigned flags))
 {
     int error = refusals().uring;
@@ -319,4 +317,3 @@ WRAPPED(int, io_uring_submit_and_wait, (struct io_uring * ring, unsigned wanted)
     free(changed);
     return result;
 }
-#endif

@@ -5,10 +5,10 @@
 
 #include "accel/accel.h"
 #include "accel/cuda/driver.h"
+#include "accel/cuda/image.h"
 #include "core/error.h"
 
-extern const unsigned char kvf_cuda_image[], kvf_cuda_packing_image[];
-extern const size_t kvf_cuda_image_size;
+extern const kvf_cuda_image kvf_cuda_copy_image, kvf_cuda_packing_image;
 
 typedef struct cuda_device {
     int handle;
@@ -98,11 +98,16 @@ static void leave(kvf_accel *accel, void *previous)
     }
 }
 
+static kvf_status load_module(kvf_accel *accel, const kvf_cuda_image *image, void **module)
+{
+    return check(accel, "cuModuleLoadData", kvf_cuda_image_load(driver_of(accel), image, module));
+}
+
 /* Looking a kernel up loads it. Left to its first launch, that would synchronise the device. */
 static kvf_status load_kernels(kvf_accel *accel, cuda_device *device)
 {
-    KVF_TRY(CALL(cuModuleLoadData, &device->module, kvf_cuda_image));
-    KVF_TRY(CALL(cuModuleLoadData, &device->packing_module, kvf_cuda_packing_image));
+    KVF_TRY(load_module(accel, &kvf_cuda_copy_image, &device->module));
+    KVF_TRY(load_module(accel, &kvf_cuda_packing_image, &device->packing_module));
     KVF_TRY(CALL(cuModuleGetFunction, &device->pack, device->packing_module, "kvf_pack"));
     KVF_TRY(CALL(cuModuleGetFunction, &device->unpack, device->packing_module, "kvf_unpack"));
     KVF_TRY(CALL(cuModuleGetFunction, &device->copy_few, device->module, "kvf_copy_few"));
@@ -448,9 +453,7 @@ static kvf_status start_driver(cuda *self)
                          .kind = KVF_ACCELERATOR_CUDA,
                          .driver_version = self->driver.version,
                          .device_count = (int)kvf_min(devices, KVF_MAX_DEVICES)};
-    if (kvf_cuda_image_size == 0) {
-        accel->no_kernels = "kvferry was built without nvcc";
-    }
+    accel->no_kernels = kvf_cuda_image_missing(&kvf_cuda_copy_image);
     if (self->driver.batch_12080 == NULL && self->driver.batch_13000 == NULL) {
         accel->no_batch = "the batch copy call needs a driver for CUDA 12.8 or later";
     }

@@ -249,7 +249,6 @@ kvf_status kvf_cluster_open(kvf_cluster *cluster, const kvf_store_desc *desc)
 {
     pthread_mutex_init(&cluster->lock, NULL);
     kvf_condition_init(&cluster->wake);
-    KVF_TRY(kvf_resp_check());
     KVF_TRY(read_settings(cluster, desc));
     for (uint32_t i = 0; i < cluster->url.seed_count; i++) {
         if (find_or_add(cluster, &cluster->url.seeds[i]) == KVF_MAX_NODES) {

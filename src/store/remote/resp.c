@@ -1,5 +1,6 @@
 #include "store/remote/resp.h"
 
+#include <hiredis/hiredis.h>
 #include <string.h>
 
 #include "core/error.h"
@@ -29,10 +30,6 @@ bool kvf_reply_redirects(const kvf_reply *reply, kvf_endpoint *to)
     return colon != NULL && kvf_parse_integer(colon + 1, strlen(colon + 1), &port) &&
            move_endpoint(to, space + 1, (size_t)(colon - space - 1), port);
 }
-
-#ifdef KVF_HAVE_HIREDIS
-
-#include <hiredis/hiredis.h>
 
 #define MOST_BYTES (4 * KVF_MIB) /* of a reply, besides the value that is expected */
 
@@ -170,11 +167,6 @@ static kvf_status feed_until_whole(redisReader *reader, kvf_source source, kvf_r
     return kvf_fail(KVF_ERROR_UNAVAILABLE, "its reply cannot be read: %s", reader->errstr);
 }
 
-kvf_status kvf_resp_check(void)
-{
-    return KVF_OK;
-}
-
 kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply)
 {
     static redisReplyObjectFunctions callbacks = {.createString = on_string,
@@ -212,29 +204,3 @@ void kvf_resp_free(kvf_resp *resp)
         resp->reader = NULL;
     }
 }
-
-#else
-
-kvf_status kvf_resp_check(void)
-{
-    return kvf_fail(KVF_ERROR_UNAVAILABLE, "this build has no remote tier: it needs hiredis");
-}
-
-kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply)
-{
-    (void)resp, (void)source, (void)reply;
-    return kvf_resp_check();
-}
-
-kvf_status kvf_resp_finish(kvf_resp *resp)
-{
-    (void)resp;
-    return kvf_resp_check();
-}
-
-void kvf_resp_free(kvf_resp *resp)
-{
-    (void)resp;
-}
-
-#endif

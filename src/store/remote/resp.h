@@ -48,9 +48,6 @@ typedef struct kvf_reply {
     char text[320]; /* of a status or an error: cut short, with ? for what is not printable */
 } kvf_reply;
 
-/* Fails in a build without hiredis. */
-kvf_status kvf_resp_check(void);
-
 /* After an error the source is out of step, and must be dropped. */
 kvf_status kvf_resp_read(kvf_resp *resp, kvf_source source, kvf_reply *reply);
 /* After the last reply that a source owes. Fails if it sent more. */
