@@ -10,3 +10,5 @@ set_target_properties(fake_cufile PROPERTIES OUTPUT_NAME cufile SOVERSION 0)
 set_target_properties(
   fake_cuda fake_cufile PROPERTIES C_VISIBILITY_PRESET hidden BUILD_RPATH_USE_ORIGIN ON
                                    LIBRARY_OUTPUT_DIRECTORY ${KVF_FAKE_CUDA_DIR})
+
+set_source_files_properties(module.c PROPERTIES COMPILE_DEFINITIONS NVCC_MAJOR=${KVF_NVCC_MAJOR})

@@ -149,10 +149,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
         *value = MULTIPROCESSORS;
         break;
     case KVF_CU_ATTRIBUTE_MAJOR:
-        *value = 9;
+        *value = (int)fake_get(FAKE_ARCHITECTURE) / 10;
         break;
     case KVF_CU_ATTRIBUTE_MINOR:
-        *value = 0;
+        *value = (int)fake_get(FAKE_ARCHITECTURE) % 10;
         break;
     case ATTRIBUTE_HOST_POINTER_USABLE:
         *value = fake_get(FAKE_ALIASES) == 0;

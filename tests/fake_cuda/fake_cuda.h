@@ -15,6 +15,7 @@
     X(INVALID_IMAGE, 200)                                                                          \
     X(INVALID_CONTEXT, 201)                                                                        \
     X(NO_BINARY_FOR_GPU, 209)                                                                      \
+    X(UNSUPPORTED_PTX_VERSION, 222)                                                                \
     X(INVALID_HANDLE, 400)                                                                         \
     X(ILLEGAL_STATE, 401)                                                                          \
     X(NOT_FOUND, 500)                                                                              \

@@ -3,6 +3,7 @@
 #include "accel/kernel_args.h"
 #include "fake_cuda/fake_cuda.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_MODULES = 64, KERNELS = 4 };
@@ -41,11 +42,25 @@ static bool is_image(const void *image)
     return image != NULL && (strncmp(image, fat_binary, 4) == 0 || strstr(image, ".version"));
 }
 
+/* PTX 8.0 came with CUDA 12.0, and 9.0 with 13.0. A fat binary is from the build's nvcc. */
+static bool is_too_new(const char *image)
+{
+    const char *ptx = strstr(image, ".version ");
+    long major = ptx != NULL ? 4 + strtol(ptx + strlen(".version "), NULL, 10) : NVCC_MAJOR;
+    return major > fake_get(FAKE_VERSION) / 1000;
+}
+
 int cuModuleLoadData(void **module, const void *image)
 {
     FAKE_CALL(CALL_NEEDS_CONTEXT | CALL_UNSAFE)
     if (!is_image(image)) {
         return fake_cuda_misuse(CUDA_ERROR_INVALID_IMAGE, "neither a fat binary nor PTX");
+    }
+    if (is_too_new(image)) {
+        return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    }
+    if (fake_get(FAKE_ARCHITECTURE) < 80) {
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
     }
     fake_cuda_stop_and_drain(fake_cuda_device());
     for (size_t i = 0; i < MAX_MODULES; i++) {

@@ -8,6 +8,7 @@
 /* X(name, default). The environment variable KVF_FAKE_<name> changes the default. */
 #define FAKE_SETTINGS(X)                                                                           \
     X(VERSION, 13000)                                                                              \
+    X(ARCHITECTURE, 90)                                                                            \
     X(DEVICES, 2)                                                                                  \
     X(MEMORY_BYTES, 16LL << 30) /* of each device */                                               \
     X(ALIASES, 0)               /* 1: each new registration gets a device address of its own */    \
