@@ -30,9 +30,9 @@ static void show_offers(json *out, const char *title, const offer *offers, size_
     json_close(out, '}');
 }
 
-static void show_library(json *out, const kvf_context_info *library)
+static void show_library(json *out, const kvf_context_info *library, const char *no_device)
 {
-    const char *no_gpu = library->no_accelerator;
+    const char *no_gpu = library->no_accelerator ? library->no_accelerator : no_device;
     const char *no_kernels = no_gpu ? no_gpu : library->no_kernels;
     const offer routes[] = {
         {kvf_route_name(KVF_ROUTE_DMA), no_gpu},
@@ -80,6 +80,21 @@ static void show_path(json *out, const char *path, uint32_t flags, const kvf_pat
     json_close(out, '}');
 }
 
+/* Whether kernels load is known only once a device is open, which its first pool does. */
+static bool open_device(kvf_context *context, char *why_not, size_t size)
+{
+    const kvf_pool_desc desc = {.size = sizeof desc,
+                                .place = KVF_DEVICE,
+                                .device = KVF_CURRENT_DEVICE,
+                                .items = 1,
+                                .planes = &(kvf_plane){.segment_bytes = 1},
+                                .plane_count = 1};
+    kvf_pool pool = 0; /* the context closes it */
+    const bool opened = kvf_pool_create(context, &desc, &pool) == KVF_OK;
+    snprintf(why_not, size, "%s", opened ? "" : kvf_last_error());
+    return opened;
+}
+
 static bool show(kvf_context *context, const char *path, uint32_t flags, json *out)
 {
     kvf_path_info path_info = {.size = sizeof path_info};
@@ -87,6 +102,8 @@ static bool show(kvf_context *context, const char *path, uint32_t flags, json *o
         complain("%s", kvf_last_error());
         return false;
     }
+    char no_device[512];
+    const bool has_device = open_device(context, no_device, sizeof no_device);
     machine m;
     if (!machine_query(context, &m)) {
         return false;
@@ -97,7 +114,7 @@ static bool show(kvf_context *context, const char *path, uint32_t flags, json *o
     } else {
         machine_print(&m);
     }
-    show_library(out, &m.library);
+    show_library(out, &m.library, has_device ? NULL : no_device);
     if (path != NULL) {
         show_path(out, path, flags, &path_info);
     }

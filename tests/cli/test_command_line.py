@@ -112,6 +112,15 @@ def test_info_lists_the_devices(kvferry):
     assert info["hardware"]["devices"][0]["name"] in kvferry("info", gpu=True).stdout
 
 
+def test_info_offers_kernels_only_if_they_load(kvferry):
+    def kernel_route(**settings):
+        env = {f"KVF_FAKE_{name}": value for name, value in settings.items()}
+        return kvferry.json("info", gpu=True, env=env)["routes"]["kernel"]
+
+    assert kernel_route(VERSION="12000")["available"]
+    assert "NO_BINARY_FOR_GPU" in kernel_route(ARCHITECTURE="75")["why_not"]
+
+
 def test_ascend_is_listed_and_only_the_host_is_measured(kvferry):
     info = kvferry.json("info", gpu="fake_ascend")
     assert info["hardware"]["accelerator"] == "ascend"

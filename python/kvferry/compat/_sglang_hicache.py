@@ -2,6 +2,7 @@
 
 import math
 
+from kvferry.compat._kernels import kernels_load
 from kvferry.compat._runtime import drop_in
 from kvferry.compat._sglang_layouts import (
     by_width,
@@ -20,13 +21,13 @@ def can_use_hicache_jit_kernel(
     page_size: int | None = None,
 ) -> bool:
     """Rows of any size work, and nothing needs compiling."""
-    return element_size > 0
+    return element_size > 0 and kernels_load()
 
 
 def can_use_write_back_jit_kernel(
     *, element_size: int, unroll: int | None = None, block_quota: int | None = None
 ) -> bool:
-    return element_size > 0
+    return element_size > 0 and kernels_load()
 
 
 def _row_bytes(element_size: int | None, dst_stride: int, src_stride: int) -> int:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvferry.compat._engines import rebind, require_version
+from kvferry.compat._kernels import kernels_should_load
 
 __all__ = ["KvferryDeviceSpec"]
 
@@ -67,7 +68,8 @@ class KvferryDeviceSpec(_cuda.CudaDeviceSpec):  # type: ignore[misc]
 
     @property
     def ops_cls(self) -> type:
-        return _operators_class(super().ops_cls)
+        theirs: type = super().ops_cls
+        return _operators_class(theirs) if kernels_should_load() else theirs
 
     def is_available(self) -> bool:
         """LMCache does not start with two back ends for cuda, so only when selected."""

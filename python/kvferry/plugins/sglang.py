@@ -19,6 +19,16 @@ def _replacements() -> dict[str, dict[str, Callable[..., object]]]:
     }
 
 
+def _hook(ours: Callable[..., object]) -> Callable[..., object]:
+    """Plug-ins load before a process has its GPU, so the choice waits for the first call."""
+    from kvferry.compat._kernels import kernels_load
+
+    def around(theirs: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
+        return (ours if kernels_load() else theirs)(*arguments, **keywords)
+
+    return around
+
+
 def register() -> None:
     if not is_selected("kvferry", "SGLANG_PLUGINS"):
         return
@@ -30,4 +40,4 @@ def register() -> None:
 
     for module, calls in _replacements().items():
         for name, call in calls.items():
-            HookRegistry.register(f"{module}.{name}", call, HookType.REPLACE)
+            HookRegistry.register(f"{module}.{name}", _hook(call), HookType.AROUND)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from kvferry.compat._engines import rebind, require_version
+from kvferry.compat._kernels import kernels_should_load
 from kvferry.compat.lmcache._blocks import multi_layer_block_kv_transfer
 from kvferry.compat.lmcache._objects import (
     build_staging_copies,
@@ -85,6 +86,8 @@ def install() -> Callable[[], None]:
     """
     require_version("lmcache", *VERSIONS)
     tables = _operator_tables()
+    if not kernels_should_load():
+        raise RuntimeError("kvferry's kernels cannot run here, so nothing was replaced")
     slabs = importlib.import_module(_SLAB_MODULE)
     if slabs.get_gds_context().initialized or getattr(slabs, "_owner_contexts", None):
         raise RuntimeError("LMCache has opened its slab already, so nothing was replaced")
