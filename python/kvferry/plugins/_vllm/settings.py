@@ -1,6 +1,5 @@
 """The connector's settings, from kv_connector_extra_config."""
 
-import difflib
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vllm.utils.cpu_resource_utils import get_available_memory
 
-from kvferry._arguments import truth, unsigned
+from kvferry._arguments import refuse_unknown, size, switch
 from kvferry._errors import InvalidError
 from kvferry._store import Store
 
@@ -26,27 +25,22 @@ class Settings(NamedTuple):
     for_vllm: dict[str, Any]
 
 
-def _refuse_unknown(given: Mapping[str, Any]) -> None:
-    for name in sorted(given.keys() - set(_KNOWN)):
-        close = difflib.get_close_matches(name, _KNOWN, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(_KNOWN)}."
-        raise InvalidError(f"KvferryConnector has no setting {name!r}. {hint}")
-
-
 def parse(given: Mapping[str, Any]) -> Settings:
     """The store checks the rest of its settings when it opens."""
-    _refuse_unknown(given)
+    refuse_unknown("KvferryConnector", given, _KNOWN)
     for_store = {name: value for name, value in given.items() if name in _FOR_STORE}
     for_vllm = {name: value for name, value in given.items() if name in FOR_VLLM}
     sizes = [name for name in ("host_bytes", "cpu_bytes_to_use") if name in given]
     if len(sizes) > 1:
         raise InvalidError("host_bytes and cpu_bytes_to_use are one setting, so give only one")
     for name in sizes:
-        for_store["host_bytes"] = unsigned(name, given[name])
+        for_store["host_bytes"] = size(name, given[name])
         if not for_store["host_bytes"]:
             raise InvalidError(f"{name} is 0, but every block passes through host memory")
     if "offload_prompt_only" in given:
-        for_vllm["offload_prompt_only"] = truth("offload_prompt_only", given["offload_prompt_only"])
+        for_vllm["offload_prompt_only"] = switch(
+            "offload_prompt_only", given["offload_prompt_only"]
+        )
     return Settings(for_store, for_vllm)
 
 
