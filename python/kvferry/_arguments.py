@@ -146,8 +146,8 @@ def refuse_unknown(what: str, keys: Iterable[object], known: Collection[str]) ->
     for key in keys:
         if key not in known:
             near = difflib.get_close_matches(str(key).lower(), known, n=1)
-            hint = f"did you mean {near[0]!r}?" if near else f"it has {', '.join(sorted(known))}"
-            raise InvalidError(f"{what} has no setting {shown(key)}; {hint}")
+            hint = f"Did you mean {near[0]!r}?" if near else f"It has {', '.join(sorted(known))}."
+            raise InvalidError(f"{what} has no setting {shown(key)}. {hint}")
 
 
 def listed(name: str, values: Any, wanted: str) -> list[Any]:

@@ -120,7 +120,7 @@ def test_sglang_settings_from_a_template(attach, tmp_path, monkeypatch):
     assert (tmp_path / "kv/m/dp0-pp0-cp0-tp0").is_dir()
     assert not backend._config.extra_config["interface_v1"]  # which SGLang reads next
     assert backend.set("a", torch.randn(24).bfloat16())
-    with pytest.raises(kvferry.InvalidError, match="'name_space'; did you mean 'namespace'"):
+    with pytest.raises(kvferry.InvalidError, match=r"'name_space'\. Did you mean 'namespace'"):
         attach(host_bytes=4096, name_space="v2")
 
 
