@@ -63,8 +63,11 @@ class Engine:
         self.core = self.llm.engine_core.engine_core
         self.scheduler = self.core.scheduler
         self.worker = self.core.model_executor.driver_worker.worker
-        self.manager = self.scheduler.connector.scheduler.manager
         self.finished, self.names, self.is_running = {}, map(str, itertools.count()), True
+
+    @property
+    def manager(self):
+        return self.scheduler.connector.scheduler.manager
 
     @property
     def store(self):
