@@ -87,6 +87,8 @@ def is_unset(value: object) -> bool:
 
 def count(name: str, value: object, bits: int = 64, default: int | None = None) -> int:
     """8, 8.0 or "8"."""
+    if type(value) is int:
+        return unsigned(name, value, bits)
     if default is not None and is_unset(value):
         return default
     wanted = f"an integer from 0 to 2**{bits} - 1"

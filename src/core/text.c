@@ -92,7 +92,15 @@ static size_t escape_one(char *to, kvf_text *text)
 void kvf_escape(char *to, size_t to_bytes, kvf_text text)
 {
     size_t needed = 0;
-    for (kvf_text rest = text; rest.at < rest.end;) {
+    /* A poll that times out sets a message too, so the usual one must be cheap. */
+    while (needed < kvf_text_bytes(text) && text.at[needed] >= ' ' && text.at[needed] <= '~') {
+        needed++;
+    }
+    if (needed == kvf_text_bytes(text) && needed < to_bytes) {
+        *(char *)mempcpy(to, text.at, needed) = '\0';
+        return;
+    }
+    for (kvf_text rest = {text.at + needed, text.end}; rest.at < rest.end;) {
         needed += escape_one(NULL, &rest);
     }
     size_t length = 0;
