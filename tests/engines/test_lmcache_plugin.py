@@ -1,8 +1,7 @@
-import re
-
 import pytest
 
 from checks import HERE, check_inside, run_inside
+from released import VLLM
 
 TODAY = "lmcache==0.5.7.post1"
 WITH_A_GPU = "import torch; torch.cuda.is_available = lambda: True\n"
@@ -28,19 +27,23 @@ def test_the_device_plugin_is_off_unless_selected(release):
     assert "from kvferry." in run_inside([release], "-c", SHOW, LMCACHE_DEVICE_BACKEND="kvferry")
 
 
-def test_current_vllm_loads_the_connector_of_the_manuals_first_command():
-    page = (HERE.parents[1] / "docs/engines/lmcache.md").read_text()
-    script = """
-import inspect, json, sys
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-connector = KVConnectorFactory.get_connector_class(KVTransferConfig(**json.loads(sys.argv[1])))
-assert not inspect.isabstract(connector)
-"""
-    config = re.search(r"--kv-transfer-config '([^']+)'", page)[1]
-    arguments = "-c", WITH_A_GPU + script + SHOW, config
-    output = run_inside([TODAY, "vllm==0.36.0"], *arguments, LMCACHE_DEVICE_BACKEND="kvferry")
-    assert "from kvferry." in output
+@pytest.mark.parametrize("layout", ["LBNHC", "LBHNC"])
+def test_the_first_command_of_the_manual_runs_in_current_vllm(layout, tmp_path):
+    output = run_inside(
+        [TODAY, VLLM],
+        HERE / "inside_lmcache_vllm.py",
+        tmp_path,
+        LMCACHE_DEVICE_BACKEND="kvferry",
+        LMCACHE_CHUNK_SIZE="32",
+        LMCACHE_MAX_LOCAL_CPU_SIZE="0.05",
+        LMCACHE_TRACK_USAGE="false",
+        VLLM_CACHE_ROOT=str(tmp_path),
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_KV_CACHE_LAYOUT=layout,
+        VLLM_NO_USAGE_STATS="1",
+    )
+    assert f"Using {layout} KV cache layout" in output
+    assert "the prompts came back whole" in output
 
 
 def test_a_gpu_too_old_for_the_kernels_keeps_lmcaches_operators():

@@ -5,16 +5,14 @@ LMCache imports this in the middle of its own import, selected or not.
 
 import functools
 import importlib
-import importlib.abc
-import importlib.machinery
 import os
 import sys
 import types
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvferry.compat._engines import rebind, require_version
 from kvferry.compat._kernels import kernels_should_load
+from kvferry.plugins._lmcache_imports import AfterImport, fit_adapter_to_vllm
 
 __all__ = ["KvferryDeviceSpec"]
 
@@ -26,28 +24,6 @@ except ModuleNotFoundError:  # before 0.5.6
     _cuda = importlib.import_module("lmcache.v1.platform.cuda")
 
 
-class _RebindOnImport(importlib.abc.MetaPathFinder):
-    """The modules that hold the slab and the helpers cannot be imported before the operators."""
-
-    def __init__(self, replacements: Mapping[str, Mapping[str, object]]) -> None:
-        self._replacements = replacements
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._replacements:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_rebind(module: types.ModuleType) -> None:
-            execute(module)
-            rebind(name, self._replacements[name])
-
-        spec.loader.exec_module = execute_and_rebind
-        return spec  # type: ignore[no-any-return]
-
-
 @functools.cache
 def _operators_class(theirs: Any) -> type:
     from kvferry.compat.lmcache._install import OPERATORS, REPLACEMENTS
@@ -57,7 +33,9 @@ def _operators_class(theirs: Any) -> type:
             super().ensure_native()  # first, because what it binds hides methods
             self.bind_native(types.SimpleNamespace(**OPERATORS))
 
-    sys.meta_path.insert(0, _RebindOnImport(REPLACEMENTS))
+    # The modules that hold the slab and the helpers cannot be imported before the operators.
+    actions = {name: functools.partial(rebind, name, new) for name, new in REPLACEMENTS.items()}
+    sys.meta_path.insert(0, AfterImport(actions))
     return KvferryDeviceOps
 
 
@@ -68,6 +46,7 @@ class KvferryDeviceSpec(_cuda.CudaDeviceSpec):  # type: ignore[misc]
 
     @property
     def ops_cls(self) -> type:
+        fit_adapter_to_vllm()
         theirs: type = super().ops_cls
         return _operators_class(theirs) if kernels_should_load() else theirs
 
