@@ -40,6 +40,7 @@ def start(monkeypatch, folder):
     group = Mock(is_last_rank=True, rank_in_group=0)
     allocate = worker.allocate_kv_cache
     for target, value in {
+        "torch.cuda.current_device": lambda: 0,
         "torch.cuda.device_count": lambda: 1,
         "torch.cuda.set_device": lambda device: None,
         "fake_streams.install": torch_on_fake.enter,
