@@ -70,24 +70,23 @@ static bool keeps_exact_times(const kvf_file *file)
 static kvf_status compare(const char *path, const attribute *found, const attribute *own)
 {
     if (found->stripe != own->stripe || found->stripes != own->stripes) {
-        return kvf_fail(KVF_ERROR_INVALID,
-                        "%.250s was made as path %u of %u, and is given as %u of %u", path,
-                        found->stripe + 1, found->stripes, own->stripe + 1, own->stripes);
+        return kvf_fail(KVF_ERROR_INVALID, "%s was made as path %u of %u, and is given as %u of %u",
+                        path, found->stripe + 1, found->stripes, own->stripe + 1, own->stripes);
     }
     if (found->item_bytes != own->item_bytes) {
         return kvf_fail(KVF_ERROR_INVALID,
-                        "%.250s was made for items of %" PRIu64 " bytes, not %" PRIu64, path,
+                        "%s was made for items of %" PRIu64 " bytes, not %" PRIu64, path,
                         found->item_bytes, own->item_bytes);
     }
     /* One plane shows whole items, however they are divided. */
     if (found->plane_check != own->plane_check && found->plane_check != 0 &&
         own->plane_check != 0) {
-        return kvf_fail(KVF_ERROR_INVALID, "%.250s was made for planes of other sizes", path);
+        return kvf_fail(KVF_ERROR_INVALID, "%s was made for planes of other sizes", path);
     }
     return found->identity == own->identity
                ? KVF_OK
-               : kvf_fail(KVF_ERROR_INVALID,
-                          "%.250s belongs to another pool than the paths before it", path);
+               : kvf_fail(KVF_ERROR_INVALID, "%s belongs to another pool than the paths before it",
+                          path);
 }
 
 /* A packed file has checks of its own, which fail only the items that were changed. */
@@ -97,7 +96,7 @@ static kvf_status check_unchanged(const kvf_file *file, const attribute *found)
     bool cut = (uint64_t)status.st_size < found->size && (!found->packed || status.st_size == 0);
     bool written = !found->packed && found->writers == 0 && found->modified != 0 &&
                    found->modified != time_of(&status);
-    return cut || written ? kvf_fail(KVF_ERROR_INVALID, "%.200s was %s outside its pool" REMEDY,
+    return cut || written ? kvf_fail(KVF_ERROR_INVALID, "%s was %s outside its pool" REMEDY,
                                      file->path, cut ? "cut short" : "changed")
                           : KVF_OK;
 }
@@ -156,8 +155,8 @@ kvf_status kvf_pool_recognise_files(kvf_pool_state *pool, const kvf_pool_desc *d
         } else if (empty && !written) {
             write_attribute(file, &own); /* a power cut took it while the pool was being made */
         } else if (empty || !own.packed) {
-            return kvf_fail(KVF_ERROR_INVALID,
-                            "%.200s is not a file of the other paths' pool" REMEDY, file->path);
+            return kvf_fail(KVF_ERROR_INVALID, "%s is not a file of the other paths' pool" REMEDY,
+                            file->path);
         }
     }
     return KVF_OK;
@@ -172,9 +171,8 @@ static kvf_status count_as_writer(kvf_pool_state *pool)
         found.writers++;
         found.size = kvf_max(found.size, file->pool_bytes);
         if (found.version != 0 && !write_attribute(file, &found)) {
-            return kvf_fail_os(KVF_ERROR_IO, errno,
-                               "cannot set the attribute " NAME " of %.250s: %s", file->path,
-                               kvf_os_error_text(errno));
+            return kvf_fail_os(KVF_ERROR_IO, errno, "cannot set the attribute " NAME " of %s: %s",
+                               file->path, kvf_os_error_text(errno));
         }
     }
     return KVF_OK;

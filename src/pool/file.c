@@ -267,7 +267,7 @@ kvf_status kvf_pool_prepare_write(kvf_pool_state *pool, const int64_t *ids, uint
     for (uint32_t i = 0; i < (by_id ? count : pool->file_count); i++) {
         const kvf_file *file = &pool->files[by_id ? (uint64_t)ids[i] % pool->file_count : i];
         if ((uint64_t)lseek(file->fd, 0, SEEK_END) < file->pool_bytes) {
-            return kvf_fail(KVF_ERROR_IO, "%.250s was cut short outside its pool", file->path);
+            return kvf_fail(KVF_ERROR_IO, "%s was cut short outside its pool", file->path);
         }
     }
     return kvf_pool_begin_writing(pool);
