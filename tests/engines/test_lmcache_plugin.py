@@ -34,6 +34,7 @@ def test_the_first_command_of_the_manual_runs_in_current_vllm(layout, tmp_path):
         HERE / "inside_lmcache_vllm.py",
         tmp_path,
         LMCACHE_DEVICE_BACKEND="kvferry",
+        KVF_FAKE_LATENCY_US="2000",
         LMCACHE_CHUNK_SIZE="32",
         LMCACHE_MAX_LOCAL_CPU_SIZE="0.05",
         LMCACHE_TRACK_USAGE="false",

@@ -19,6 +19,8 @@ class _Placement(TorchFunctionMode):
         keywords = dict(keywords or {})
         if function is torch.Tensor.to and any(map(_is_cuda, arguments[1:])):
             return on_device(arguments[0].contiguous())
+        if function is torch.Tensor.copy_ and keywords.get("non_blocking"):
+            compat.synchronize()  # a GPU would run it after the copies in its stream
         if function is torch.Tensor.pin_memory:
             return pinned(arguments[0])
         if _is_cuda(keywords.get("device")):
