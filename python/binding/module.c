@@ -1,6 +1,8 @@
 /* kvferry._native: the module, and its errors. */
 #include "binding.h"
 
+#include "host/limit.h"
+
 #include <pthread.h>
 
 struct Hooks hooks;
@@ -123,7 +125,13 @@ static PyObject *connect_hooks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
                    import_hook("kvferry._integers", "locate", &hooks.integers));
 }
 
+static PyObject *available_memory(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromUnsignedLongLong(kvf_memory_available());
+}
+
 static PyMethodDef functions[] = {
+    {"available_memory", available_memory, METH_NOARGS, NULL},
     {"connect_hooks", connect_hooks, METH_NOARGS, NULL},
     {"failures", log_failures, METH_NOARGS, NULL},
     {"log_next_failure", log_next_failure, METH_O, NULL},

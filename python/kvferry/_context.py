@@ -120,7 +120,7 @@ class Context(_native.Context):
     ) -> Pool:
         """Borrow tensors, one plane each. Axis 0 is the item; if `paged`, axes 0 and 1 are.
 
-        The pool holds the tensors, which must not be resized. `pin` pins host memory until the
+        The pool holds the tensors, which cannot be resized. `pin` pins host memory until the
         pool closes. A read-only array makes a read-only pool.
         """
         given = [tensors] if is_array(tensors) else listed("tensors", tensors, "a list of tensors")

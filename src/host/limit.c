@@ -160,6 +160,12 @@ kvf_status kvf_memory_check_room(uint64_t bytes)
     return KVF_OK;
 }
 
+uint64_t kvf_memory_available(void)
+{
+    uint64_t kib = read_sum("/proc", "meminfo", (const char *const[]){"MemAvailable:", NULL});
+    return kvf_min(kib == NO_LIMIT ? 0 : kib * KVF_KIB, lowest("memory", memory_left));
+}
+
 uint64_t kvf_cpu_quota(void)
 {
     return lowest("cpu", cpu_limit);

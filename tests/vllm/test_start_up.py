@@ -1,5 +1,9 @@
 """Settings, refusals, and what the connector says when it starts."""
 
+import logging.handlers
+from pathlib import Path
+
+import psutil
 import pytest
 from vllm import EngineArgs
 
@@ -9,12 +13,14 @@ from kvferry.plugins._vllm import settings
 
 
 @pytest.fixture
-def log(caplog):
-    return lambda: [text for name, _, text in caplog.record_tuples if name == "vllm.kvferry"]
+def log(monkeypatch):
+    handler = logging.handlers.BufferingHandler(100)
+    monkeypatch.setattr(logging.getLogger("vllm.kvferry"), "handlers", [handler])
+    return lambda: [record.getMessage() for record in handler.buffer]
 
 
 def test_with_no_settings_it_takes_a_share_of_the_free_memory(start, monkeypatch, log):
-    monkeypatch.setattr(settings, "get_available_memory", lambda: 1 << 30)
+    monkeypatch.setattr(settings, "available_memory", lambda: 1 << 30)
     monkeypatch.setattr(settings, "_count_gpus", lambda: 8)
     engine = start(bare=True)
     tokens = 16 * engine.store.counters()["host_capacity"]
@@ -26,9 +32,24 @@ def test_with_no_settings_it_takes_a_share_of_the_free_memory(start, monkeypatch
 
 @pytest.mark.parametrize(("gpus", "share"), [(0, 4), (1, 4), (2, 4), (8, 16)])
 def test_an_engine_on_each_gpu_leaves_half_of_the_memory(monkeypatch, gpus, share):
-    monkeypatch.setattr(settings, "get_available_memory", lambda: 1 << 40)
+    monkeypatch.setattr(settings, "available_memory", lambda: 1 << 40)
     monkeypatch.setattr(settings, "_count_gpus", lambda: gpus)
     assert settings.default_host_bytes() == (1 << 40) // share
+
+
+def test_the_free_memory_is_what_the_machine_has_left():
+    assert 0 < settings.available_memory() < psutil.virtual_memory().available + (1 << 30)
+
+
+def test_settings_as_text_mean_the_same(start, tmp_path, monkeypatch):
+    first = start({"path": str(tmp_path / "kv"), "disk_bytes": 1 << 24, "namespace": 7})
+    first.hits(prompt("a", 4))
+    first.stop()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    typed = {"path": " ~/kv/", "disk_bytes": "16 MiB", "namespace": "7", "packed": "BFloat16"}
+    typed |= {"cpu_bytes_to_use": 4e6, "host_bytes": "", "remote": " ", "threads": "4"}
+    assert start(typed | {"offload_prompt_only": "true"}).hits(prompt("a", 4)) == 4
+    assert len(list(Path(tmp_path, "kv").iterdir())) == 1
 
 
 @pytest.mark.parametrize("flags", [{"dtype": "float16"}, {"kv_cache_dtype": "fp8"}])
@@ -49,6 +70,9 @@ def test_cpu_bytes_to_use_is_the_host_tier(start):
         ({"eviction_policy": "arc"}, "no setting 'eviction_policy'. It has access_mode, "),
         ({"sync_load_budget_bytes": 1}, "no setting 'sync_load_budget_bytes'"),
         ({"cpu_bytes_to_use": "plenty"}, "cpu_bytes_to_use"),
+        ({"packed": "int4"}, "packed"),
+        ({"path": 5, "disk_bytes": 1 << 20}, "path"),
+        ({"threads": "many"}, "threads"),
         ({"host_bytes": -1}, "host_bytes"),
         ({"host_bytes": 0}, "host_bytes is 0"),
         ({"host_bytes": 1 << 20, "cpu_bytes_to_use": 1 << 20}, "give only one"),
@@ -65,12 +89,9 @@ def test_these_are_refused_before_the_model_loads(model, given, words):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"packed": "int4"}, "packed"),
         ({"host_bytes": 100}, "host_bytes is 100"),
         ({"disk_bytes": 1 << 20}, "path and disk_bytes"),
-        ({"path": 5, "disk_bytes": 1 << 20}, "path"),
         ({"remote": "http://cache"}, "remote"),
-        ({"threads": "many"}, "threads"),
         ({"access_mode": "append"}, "access_mode"),
     ],
 )

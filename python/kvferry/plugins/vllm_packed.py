@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-from kvferry._arguments import choice
-from kvferry._types import PACKINGS
+from kvferry._arguments import packing
 from kvferry.plugins._vllm.cpu_tier import PoolSpec
 
 __all__ = ["KvferryPackedSpec"]
@@ -15,4 +14,4 @@ class KvferryPackedSpec(PoolSpec):
 
     def __init__(self, config: Any) -> None:
         super().__init__(dataclasses.replace(config, replicated_layout=False))
-        self.packed = PACKINGS[choice("packed", self.extra_config.get("packed", "bf16"), PACKINGS)]
+        self.packed = packing("packed", self.extra_config.get("packed") or "bf16")

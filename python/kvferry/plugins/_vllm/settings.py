@@ -1,14 +1,13 @@
 """The connector's settings, from kv_connector_extra_config."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm.utils.cpu_resource_utils import get_available_memory
-
-from kvferry._arguments import refuse_unknown, size, switch
+from kvferry._arguments import count, is_unset, packing, path, refuse_unknown, size, switch
 from kvferry._errors import InvalidError
+from kvferry._native import available_memory
 from kvferry._store import Store
 
 FOR_VLLM = frozenset({"access_mode", "offload_prompt_only"})
@@ -18,6 +17,16 @@ _FOR_STORE = frozenset(
     if parameter.kind is parameter.KEYWORD_ONLY
 )
 _KNOWN = sorted(FOR_VLLM | _FOR_STORE | {"cpu_bytes_to_use"})
+_PARSERS: dict[str, Callable[[str, Any], object]] = {
+    "cpu_bytes_to_use": size,
+    "disk_bytes": size,
+    "host_bytes": size,
+    "namespace": lambda _, value: str(value),
+    "offload_prompt_only": switch,
+    "packed": packing,
+    "path": path,
+    "threads": count,
+}
 
 
 class Settings(NamedTuple):
@@ -26,22 +35,22 @@ class Settings(NamedTuple):
 
 
 def parse(given: Mapping[str, Any]) -> Settings:
-    """The store checks the rest of its settings when it opens."""
+    """The store checks the rest of its settings, and how they fit together, when it opens."""
     refuse_unknown("KvferryConnector", given, _KNOWN)
-    for_store = {name: value for name, value in given.items() if name in _FOR_STORE}
-    for_vllm = {name: value for name, value in given.items() if name in FOR_VLLM}
-    sizes = [name for name in ("host_bytes", "cpu_bytes_to_use") if name in given]
+    found = {
+        name: _PARSERS[name](name, value) if name in _PARSERS else value
+        for name, value in given.items()
+        if not is_unset(value) or (name, value) == ("packed", None)
+    }
+    sizes = [name for name in ("host_bytes", "cpu_bytes_to_use") if name in found]
     if len(sizes) > 1:
         raise InvalidError("host_bytes and cpu_bytes_to_use are one setting, so give only one")
     for name in sizes:
-        for_store["host_bytes"] = size(name, given[name])
-        if not for_store["host_bytes"]:
+        found["host_bytes"] = found.pop(name)
+        if not found["host_bytes"]:
             raise InvalidError(f"{name} is 0, but every block passes through host memory")
-    if "offload_prompt_only" in given:
-        for_vllm["offload_prompt_only"] = switch(
-            "offload_prompt_only", given["offload_prompt_only"]
-        )
-    return Settings(for_store, for_vllm)
+    for_vllm = {name: found.pop(name) for name in FOR_VLLM & found.keys()}
+    return Settings(found, for_vllm)
 
 
 def _count_gpus() -> int:
@@ -51,4 +60,4 @@ def _count_gpus() -> int:
 
 def default_host_bytes() -> int:
     """Half of the free memory, split among the GPUs, since each may start an engine right now."""
-    return int(get_available_memory()) // (2 * max(_count_gpus(), 2))
+    return available_memory() // (2 * max(_count_gpus(), 2))

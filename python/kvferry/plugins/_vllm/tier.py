@@ -1,7 +1,6 @@
 """An engine's store, which its scheduler and its worker share within their one process."""
 
 import itertools
-import os
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.kv_offload.base import LoadStoreSpec
 
-from kvferry._arguments import c_path
 from kvferry._context import Context
 from kvferry._errors import InvalidError, UnavailableError
 from kvferry._native import Ticket
@@ -88,8 +86,7 @@ class Tier:
         if not self.has_disk:
             return Store(self.context, self.cache, **settings)
         # A directory takes one shape of block, and one engine at a time.
-        root = Path(os.fsdecode(c_path("path", settings["path"])))
-        root.mkdir(0o700, parents=True, exist_ok=True)
+        root = Path(settings["path"])
         sizes = [plane.item_bytes for plane in self.cache.planes]
         shape = identity.digest((sizes, settings["packed"])).hex()[:12]
         numbers = itertools.count()
