@@ -33,6 +33,18 @@ def test_the_forward_pass_notices_a_wrong_byte(start):
     assert engine.worker.wrong_tokens == 4
 
 
+def test_copies_wait_for_the_forward_pass_before_them(start):
+    engine = start()
+    engine.worker.late_write_us = 30_000
+    assert engine.hits(prompt("a", 20)) == 0  # a store that did not wait would read zeros
+    assert engine.hits(prompt("a", 20)) == 20
+    assert engine.llm.reset_prefix_cache()
+    engine.worker.zero_cache_later()  # and this would undo such a load
+    name = engine.add(prompt("a", 20))
+    engine.drain()
+    assert engine.finished[name].num_cached_tokens == 20 * BLOCK
+
+
 def test_only_what_the_gpu_lacks_is_loaded(start):
     engine = start()
     engine.hits(prompt("a", 20))

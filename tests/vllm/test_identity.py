@@ -58,6 +58,16 @@ def test_another_layout_is_a_miss(hits_after_restart, monkeypatch):
     assert [hits_after_restart(), hits_after_restart()] == [0, 10]
 
 
+@pytest.mark.parametrize(("kv_type", "hits"), [("auto", 10), ("fp8", 0)])
+def test_a_quantized_cache_stays_with_its_kind_of_gpu(
+    hits_after_restart, monkeypatch, kv_type, hits
+):
+    hits_after_restart(kv_cache_dtype=kv_type)
+    other = types.SimpleNamespace(get_device_capability=lambda: (10, 0))
+    monkeypatch.setattr(identity, "current_platform", other)
+    assert hits_after_restart(kv_cache_dtype=kv_type) == hits
+
+
 def test_what_does_not_change_the_bytes_is_a_hit(hits_after_restart, model, tmp_path):
     moved = shutil.copytree(model, tmp_path / "elsewhere")
     (moved / "README.md").write_text("notes")

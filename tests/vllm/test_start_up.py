@@ -138,6 +138,19 @@ def test_prompt_embeddings_need_the_policy_to_be_given(start):
         start(enable_prompt_embeds=True)
 
 
+def test_a_multi_connector_needs_the_policy_to_be_given(start):
+    def nested(**policy):
+        ours = {"kv_connector": "KvferryConnector", "kv_role": "kv_both"} | policy
+        children = {"connectors": [ours | {"kv_connector_extra_config": host(8)}]}
+        return ours | {"kv_connector": "MultiConnector", "kv_connector_extra_config": children}
+
+    engine = start(kv_transfer_config=nested(kv_load_failure_policy="recompute"))
+    assert [engine.hits(prompt("a", 4)) for _ in range(2)] == [0, 4]
+    engine.stop()
+    with pytest.raises(kvferry.InvalidError, match="on both the MultiConnector and"):
+        start(kv_transfer_config=nested())
+
+
 def test_the_spec_alone_points_to_the_connector(start):
     spec = {"spec_name": "KvferrySpec", "spec_module_path": "kvferry.plugins.vllm_connector"}
     with pytest.raises(kvferry.InvalidError, match="KvferryConnector"):

@@ -46,7 +46,11 @@ class Stream:
     delay_us = 0  # after each wait, so that a copy which nothing fences comes too late
 
     def __init__(self, priority=0):
-        self.cuda_stream = driver().stream()
+        self.cuda_stream, self.callbacks = driver().stream(), []
+
+    def call(self, function):
+        self.callbacks.append(ctypes.CFUNCTYPE(None, c_void_p)(lambda _: function()))
+        driver().call("cuLaunchHostFunc", c_void_p(self.cuda_stream), self.callbacks[-1], None)
 
     def record_event(self):
         event = Event()

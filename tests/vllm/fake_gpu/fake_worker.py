@@ -5,6 +5,7 @@ tokens of its requests, and samples from what it read, so a wrong byte also chan
 """
 
 import pickle
+import time
 import types
 import zlib
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ def kv_of(request, count):
 
 
 class FakeWorker(WorkerBase):
+    late_write_us = 0  # if set, the KV of a pass reaches the cache only so long after it
+
     def init_device(self):
         fake_streams.install()
         # One process needs no group to agree with itself.
@@ -142,6 +145,20 @@ class FakeWorker(WorkerBase):
                 state += int(errors.sum())
         return state
 
+    def _layers(self):
+        return [layer for _, layers in self.groups for layer in layers]
+
+    def _write_later(self, layer, where, values):
+        def write():
+            time.sleep(self.late_write_us / 1e6)
+            layer[where] = values
+
+        fake_streams.compute_stream().call(write)
+
+    def zero_cache_later(self):
+        for layer in self._layers():
+            self._write_later(layer, ..., 0)
+
     def execute_model(self, step):
         step.kv_connector_metadata = pickle.loads(pickle.dumps(step.kv_connector_metadata))
         self.connector.handle_preemptions(step)
@@ -151,10 +168,15 @@ class FakeWorker(WorkerBase):
         self.connector.pre_forward(step)
         fake_streams.compute_stream().synchronize()
         self.step, self.states = step, {}
+        before = [layer.copy() for layer in self._layers() if self.late_write_us]
         for req_id, count in step.num_scheduled_tokens.items():
             request, end = self.requests[req_id], starts[req_id] + count
             state = self._forward(request, starts[req_id], end)
             self.states[req_id] = state if end == len(request.tokens) else None
+        for layer, old in zip(self._layers(), before, strict=False):
+            changed = layer != old
+            values, layer[changed] = layer[changed], 0
+            self._write_later(layer, changed, values)
         self.connector.finish_forward()
         return None
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -38,8 +39,8 @@ def _check_deployment(config: Any, cache_config: Any) -> None:
     parallel, groups = config.parallel_config, cache_config.kv_cache_groups
     if parallel.world_size > 1:
         lacks = f"an engine of {parallel.world_size} ranks (tensor or pipeline parallelism)"
-    elif parallel.distributed_executor_backend != "uni":
-        lacks = f"--distributed-executor-backend {parallel.distributed_executor_backend}"
+    elif (executor := parallel.distributed_executor_backend) != "uni":
+        lacks = f"--distributed-executor-backend {executor}, which data parallelism also selects"
     elif len(groups) != 1 or groups[0].manager_cls is not FullAttentionManager:
         kinds = ", ".join(sorted({group.manager_cls.__name__ for group in groups}))
         lacks = f"sliding-window, Mamba or other hybrid models (this one has {kinds or 'no cache'})"
@@ -51,13 +52,15 @@ def _check_deployment(config: Any, cache_config: Any) -> None:
     )
 
 
-def _recompute_failed_loads(config: Any) -> None:
-    """vLLM's default fails the request. Its scheduler reads this after making the connector."""
-    transfer = config.kv_transfer_config
-    if transfer.kv_load_failure_policy != "recompute" and config.model_config.enable_prompt_embeds:
-        # The model runner has read it already, and will drop the embeddings of a prompt.
-        raise InvalidError('--enable-prompt-embeds needs "kv_load_failure_policy": "recompute"')
-    transfer.kv_load_failure_policy = "recompute"
+def _check_failure_policy(config: Any, is_nested: bool) -> None:
+    """In these cases the connector cannot set it."""
+    wanted = '"kv_load_failure_policy": "recompute"'
+    if config.kv_transfer_config.kv_load_failure_policy == "recompute":
+        return
+    if is_nested:  # it has only a copy of the configuration
+        raise InvalidError(f"Set {wanted} on both the MultiConnector and its KvferryConnector")
+    if config.model_config.enable_prompt_embeds:  # the model runner has read the policy already
+        raise InvalidError(f"--enable-prompt-embeds needs {wanted}")
 
 
 def _with_spec(config: Any) -> Any:
@@ -74,12 +77,14 @@ def _with_spec(config: Any) -> Any:
 class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         _check_deployment(vllm_config, kv_cache_config)
-        _recompute_failed_loads(vllm_config)
         super().__init__(_with_spec(vllm_config), role, kv_cache_config)
         if role == KVConnectorRole.WORKER:
             (group,) = kv_cache_config.kv_cache_groups
             chosen = settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
             self.connector_worker.spec.engine = Engine(vllm_config, group, chosen.for_store)
+        else:
+            # vLLM's default fails the request. Its scheduler reads this after making the connector.
+            vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -92,7 +97,9 @@ class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
         return super().build_prom_metrics(_with_spec(vllm_config), *arguments, **keywords)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self.connector_worker.spec.engine.tensors = kv_caches
+        engine = self.connector_worker.spec.engine
+        _check_failure_policy(engine.config, get_kv_transfer_group() is not self)
+        engine.tensors = kv_caches
         super().register_kv_caches(kv_caches)
 
     def unregister_kv_caches(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import blake3
 import psutil
 import vllm
+from vllm.platforms import current_platform
 
 from kvferry._errors import InvalidError
 
@@ -94,6 +95,8 @@ def fingerprint(config: Any, group: Any, tensors: dict[str, Any], namespace: Any
     drafting = config.speculative_config
     if drafting and drafting.draft_model_config not in (None, config.model_config):
         models.append((drafting.draft_model_config, drafting.draft_load_config or models[0][1]))
+    # A quantized cache may arrange its scales for one generation of GPU.
+    is_quantized = any(tensor.element_size() == 1 for tensor in tensors.values())
     layers = config.compilation_config.static_forward_context
     return digest(
         {
@@ -104,6 +107,7 @@ def fingerprint(config: Any, group: Any, tensors: dict[str, Any], namespace: Any
             ],
             "drafting": drafting and drafting.method,
             "kv_type": config.cache_config.cache_dtype,
+            "gpu": is_quantized and current_platform.get_device_capability(),
             "layout": str(config.cache_config.kv_cache_layout),
             "fast_prefill": config.cache_config.kv_sharing_fast_prefill,
             "non_causal": config.attention_config.use_non_causal,

@@ -1,6 +1,8 @@
 """An engine's store, which its scheduler and its worker share within their one process."""
 
+import fcntl
 import itertools
+import os
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -62,6 +64,21 @@ def _shared_salt(engine: Engine) -> bytes | None:
         return None
 
 
+def _is_in_use(directory: Path) -> bool:
+    """A store would find out only after pinning all of its memory."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
 class Tier:
     """Every key is mixed with a salt. The shared one is the engine's fingerprint, so one directory
     holds the blocks of old and new weights under one limit. The private one is random."""
@@ -93,9 +110,10 @@ class Tier:
         while True:
             settings["path"] = self.directory = root / f"vllm-{shape}-{next(numbers)}"
             try:
-                return Store(self.context, self.cache, **settings)
+                if not _is_in_use(self.directory):
+                    return Store(self.context, self.cache, **settings)
             except UnavailableError:
-                if not self.directory.exists():
+                if not self.directory.exists():  # else another engine came in between
                     raise
 
     def _describe(self, settings: dict[str, Any]) -> str:
