@@ -89,13 +89,24 @@ static kvf_status compare(const char *path, const attribute *found, const attrib
                           path);
 }
 
+/* A move to another file system, or an archive, may drop the time's last digits. */
+static bool is_same_time(int64_t noted, int64_t found)
+{
+    for (int64_t unit = 1; unit <= 1000 * KVF_MILLISECOND; unit *= 10) {
+        if (found == noted - noted % unit) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A packed file has checks of its own, which fail only the items that were changed. */
 static kvf_status check_unchanged(const kvf_file *file, const attribute *found)
 {
     struct stat status = status_of(file);
     bool cut = (uint64_t)status.st_size < found->size && (!found->packed || status.st_size == 0);
     bool written = !found->packed && found->writers == 0 && found->modified != 0 &&
-                   found->modified != time_of(&status);
+                   !is_same_time(found->modified, time_of(&status));
     return cut || written ? kvf_fail(KVF_ERROR_INVALID, "%s was %s outside its pool" REMEDY,
                                      file->path, cut ? "cut short" : "changed")
                           : KVF_OK;

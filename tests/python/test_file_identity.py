@@ -117,6 +117,13 @@ def test_files_may_be_moved_copied_or_all_emptied(ctx, paths, names):
     assert not read(ctx, paths[:2], [100]).any()
 
 
+@pytest.mark.parametrize("unit", [100, 10**3, 10**9])
+def test_files_may_come_through_a_place_with_coarser_times(ctx, paths, unit):
+    for path in paths:
+        os.utime(path, ns=(0, path.stat().st_mtime_ns // unit * unit))
+    assert_opens(ctx, write(ctx, paths))
+
+
 def test_the_writes_of_another_open_pool_are_no_change_behind_it(ctx, paths):
     source = planes_of(ctx, VALUES, PLANES)
     with ctx.file_pool(paths, PLANES, ITEMS) as longer:
