@@ -73,13 +73,19 @@ static const char *expand_home(builder *to, kvf_text *text)
     return append(to, kvf_text_of(home));
 }
 
-/* ${NAME} anywhere, and $NAME at the start of a component. Any other $ is part of a name. */
+static const char *value_of(const char *name)
+{
+    const char *value = getenv(name); /* NOLINT(concurrency-mt-unsafe) */
+    return value != NULL && *value != '\0' ? value : NULL;
+}
+
+/* Within a component, a $NAME that is not set is part of a name. */
 static bool take_variable(kvf_text *text, bool starts_component, char name[NAME_MAX])
 {
     kvf_text rest = *text;
-    bool found = kvf_skip(&rest, "${")
-                     ? take_word(&rest, "_", name) && kvf_skip(&rest, "}")
-                     : starts_component && kvf_skip(&rest, "$") && take_word(&rest, "_", name);
+    bool found = kvf_skip(&rest, "${") ? take_word(&rest, "_", name) && kvf_skip(&rest, "}")
+                                       : kvf_skip(&rest, "$") && take_word(&rest, "_", name) &&
+                                             (starts_component || value_of(name) != NULL);
     *text = found ? rest : *text;
     return found;
 }
@@ -90,13 +96,15 @@ static const char *expand_variables(builder *to, kvf_text text)
     while (why == NULL && text.at < text.end) {
         char name[NAME_MAX];
         if (!take_variable(&text, to->length == 0 || to->path[to->length - 1] == '/', name)) {
+            if (kvf_skip(&text, "${")) {
+                return "only a variable's name can stand in ${ }";
+            }
             why = append(to, (kvf_text){text.at, text.at + 1});
             text.at++;
             continue;
         }
-        const char *value = getenv(name); /* NOLINT(concurrency-mt-unsafe) */
-        why = value != NULL && *value != '\0' ? append(to, kvf_text_of(value))
-                                              : "it has a variable that is not set";
+        const char *value = value_of(name);
+        why = value != NULL ? append(to, kvf_text_of(value)) : "it has a variable that is not set";
     }
     return why;
 }

@@ -163,6 +163,11 @@ def test_a_path_is_expanded_and_made_with_its_parents(ctx, typed):
     assert Path("home/kv").stat().st_mode & 0o777 == 0o700
 
 
+def test_a_variable_within_a_name_gives_each_rank_its_own_file(ctx):
+    ctx.file_pool(["kv-$RANK.bin", "kv-$NOT_SET"], [4096], 2).close()
+    assert sorted(os.listdir()) == ["kv-$NOT_SET", "kv-3.bin"]
+
+
 def test_every_path_is_read_alike(ctx, tmp_path):
     Path("home").mkdir()
     ctx.file_pool(["~/a", f"file://{tmp_path}/home/b$c"], [4096], 2).close()
@@ -183,6 +188,7 @@ def test_a_directory_that_has_the_very_name_keeps_it(ctx, name):
     ("typed", "cause"),
     [
         ("$NOT_SET/kv", "'$NOT_SET/kv': it has a variable that is not set"),
+        ("${NOT_SET:-cache}/kv", "only a variable's name can stand in ${ }"),
         ("~no-such-user/kv", "home directory of its ~ is unknown"),
         ("redis://:secret@host", "not 'redis://...': it is a URL"),
         ("x" * 5000, "too long"),
