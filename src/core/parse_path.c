@@ -1,4 +1,5 @@
 /* Paths. A shell expands a command line, but nothing expands JSON, YAML or a Python string. */
+#include <ctype.h>
 #include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,7 +91,19 @@ static bool take_variable(kvf_text *text, bool starts_component, char name[NAME_
     return found;
 }
 
-static const char *expand_variables(builder *to, kvf_text text)
+/* In a URL, %20 is one letter. */
+static char take_letter(kvf_text *text, bool has_escapes)
+{
+    const char *at = text->at++;
+    if (!has_escapes || text->end - at < 3 || *at != '%' || !isxdigit((unsigned char)at[1]) ||
+        !isxdigit((unsigned char)at[2])) {
+        return *at;
+    }
+    text->at += 2;
+    return (char)strtol((char[]){at[1], at[2], '\0'}, NULL, 16);
+}
+
+static const char *expand_variables(builder *to, kvf_text text, bool has_escapes)
 {
     const char *why = NULL;
     while (why == NULL && text.at < text.end) {
@@ -99,8 +112,9 @@ static const char *expand_variables(builder *to, kvf_text text)
             if (kvf_skip(&text, "${")) {
                 return "only a variable's name can stand in ${ }";
             }
-            why = append(to, (kvf_text){text.at, text.at + 1});
-            text.at++;
+            const char letter = take_letter(&text, has_escapes);
+            why = letter != '\0' ? append(to, (kvf_text){&letter, &letter + 1})
+                                 : "it has a zero byte";
             continue;
         }
         const char *value = value_of(name);
@@ -125,10 +139,13 @@ const char *kvf_parse_path(const char *typed, char path[PATH_MAX])
         return append(&to, text);
     }
     text = kvf_trim(text);
-    kvf_skip(&text, "file://");
+    bool was_url = kvf_skip(&text, "file://");
+    if (was_url && kvf_skip(&text, "localhost/")) {
+        text.at--;
+    }
     if (text.at == text.end || is_url(text)) {
         return text.at == text.end ? "it is empty" : "it is a URL";
     }
     const char *why = expand_home(&to, &text);
-    return why != NULL ? why : expand_variables(&to, text);
+    return why != NULL ? why : expand_variables(&to, text, was_url);
 }

@@ -168,6 +168,13 @@ def test_a_variable_within_a_name_gives_each_rank_its_own_file(ctx):
     assert sorted(os.listdir()) == ["kv-$NOT_SET", "kv-3.bin"]
 
 
+@pytest.mark.parametrize("host", ["", "localhost"])
+def test_a_file_url_names_the_path_that_it_was_made_from(ctx, tmp_path, host):
+    on_disk(ctx, (tmp_path / "my $RANK 模型").as_uri().replace("//", f"//{host}", 1)).close()
+    on_disk(ctx, "a%20b").close()
+    assert sorted(os.listdir()) == ["a%20b", "my $RANK 模型"]
+
+
 def test_every_path_is_read_alike(ctx, tmp_path):
     Path("home").mkdir()
     ctx.file_pool(["~/a", f"file://{tmp_path}/home/b$c"], [4096], 2).close()
@@ -191,6 +198,7 @@ def test_a_directory_that_has_the_very_name_keeps_it(ctx, name):
         ("${NOT_SET:-cache}/kv", "only a variable's name can stand in ${ }"),
         ("~no-such-user/kv", "home directory of its ~ is unknown"),
         ("redis://:secret@host", "not 'redis://...': it is a URL"),
+        ("file://kv%00", "it has a zero byte"),
         ("x" * 5000, "too long"),
     ],
     ids=lambda value: value[:16],
