@@ -59,8 +59,8 @@ _fixed: "weakref.WeakValueDictionary[int, _FixedSize]" = weakref.WeakValueDictio
 
 
 def _leaves(keep: object, depth: int = 2) -> Iterator[Any]:
-    if isinstance(keep, list | tuple) and depth:
-        for part in keep:
+    if isinstance(keep, list | tuple | dict) and depth:
+        for part in keep.values() if isinstance(keep, dict) else keep:
             yield from _leaves(part, depth - 1)
     else:
         yield keep
@@ -74,11 +74,13 @@ def guard(keep: object) -> tuple[list[object], list[int]]:
     array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
     held: list[object] = [keep]
     storages = {}
-    for value in _leaves(keep):
-        if isinstance(value, array_type):
+    for leaf in _leaves(keep):
+        value = leaf
+        while isinstance(value, array_type):
             # With a weak reference, not even refcheck=False resizes the array that owns the bytes.
-            held += [weakref.ref(a) for a in (value, value.base) if isinstance(a, array_type)]
-        elif is_torch(value):
+            held.append(weakref.ref(value))
+            value = value.base  # a tensor, for its numpy()
+        if is_torch(value):
             with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
                 storage = value.untyped_storage()
                 storages[storage._cdata] = storage

@@ -43,6 +43,19 @@ def test_what_a_raw_pool_or_a_drop_in_holds_is_guarded_too(ctx):
     assert all(tensor.untyped_storage().resizable() for tensor in tensors)
 
 
+def test_a_pool_over_a_tensors_array_or_with_a_dict_guards_the_tensor(ctx):
+    tensors = zeros(), zeros()
+    firsts = [ctx.pool(tensor) for tensor in tensors]
+    holders = [
+        ctx.pool(tensors[0].numpy()[1:]),
+        ctx.raw_pool(firsts[1].planes, place="host", items=4, keep={"k": tensors[1]}),
+    ]
+    for first, tensor, holder in zip(firsts, tensors, holders, strict=True):
+        first.close()
+        assert not tensor.untyped_storage().resizable()
+        holder.close()
+
+
 def test_a_storage_that_was_not_resizable_stays_so(ctx):
     tensor = torch.from_numpy(np.zeros((4, 8)))
     ctx.pool(tensor).close()
