@@ -141,12 +141,39 @@ TEST(the_callers_record_lock_outlasts_copies_pools_and_contexts)
     }
 }
 
+/* Locks that belong to a descriptor stand for those of other processes. */
+TEST(the_write_locks_of_others_neither_prolong_nor_hide_the_callers)
+{
+    buffer *file = buffer_new(IN_FILE, EACH * ITEM_BYTES);
+    buffer *memory = buffer_new(PAGEABLE, file->bytes);
+    int other = open_for_test(file->path, O_RDWR);
+    struct flock lock = {.l_type = F_WRLCK, .l_start = 10, .l_len = 1};
+    assert_int_equal(fcntl(other, F_OFD_SETLK, &lock), 0);
+
+    int own = open(file->path, O_RDWR | O_CLOEXEC);
+    lock.l_start = 0;
+    assert_int_equal(fcntl(own, F_OFD_SETLK, &lock), 0);
+    write_spans(rig.context, file, own, memory, 0, 1);
+    use_context(small_staging());
+    close(own);
+    assert_false(is_locked(other));
+
+    for (off_t start = 9; start <= 11; start += 2) {
+        set_lock(file->fd, F_WRLCK, start, 1);
+        write_spans(rig.context, file, file->fd, memory, 0, 1);
+        use_context(small_staging());
+        assert_true(is_locked(other));
+        set_lock(file->fd, F_UNLCK, 0, 0);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(writers_of_different_items_keep_each_others_bytes),
         CASE(writers_of_different_spans_may_share_one_descriptor),
         CASE(the_callers_record_lock_outlasts_copies_pools_and_contexts),
+        CASE(the_write_locks_of_others_neither_prolong_nor_hide_the_callers),
     };
     return run_suite("shared_files", NO_DRIVER, tests, COUNT_OF(tests));
 }

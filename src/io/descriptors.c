@@ -39,15 +39,28 @@ static void watch_forks(void)
     pthread_atfork(lock_idles, unlock_idles, unlock_idles);
 }
 
-/* The kernel names one lock only, and another process's can hide ours unless it excludes it. */
+/* The kernel names one lock at a time. Another holder's read lock can hide ours, but its write lock
+ * cannot, and staying open for that would prolong the locks of the caller's own descriptor. */
 static bool may_be_locked(int fd)
 {
-    struct flock found = {.l_type = F_WRLCK, .l_len = KVF_FIRST_OWN_LOCK};
-    if (fcntl(fd, F_OFD_GETLK, &found) != 0 || found.l_type == F_UNLCK) {
-        return false;
+    for (off_t start = 0, end = KVF_FIRST_OWN_LOCK; start < KVF_FIRST_OWN_LOCK;) {
+        struct flock found = {.l_type = F_WRLCK, .l_start = start, .l_len = end - start};
+        if (fcntl(fd, F_OFD_GETLK, &found) != 0) {
+            return false;
+        }
+        if (found.l_type == F_UNLCK) {
+            start = end;
+            end = KVF_FIRST_OWN_LOCK;
+        } else if (found.l_type != F_WRLCK || found.l_pid == getpid()) {
+            return true;
+        } else if (found.l_start > start) {
+            end = found.l_start;
+        } else {
+            start = found.l_len != 0 ? found.l_start + found.l_len : KVF_FIRST_OWN_LOCK;
+            end = KVF_FIRST_OWN_LOCK;
+        }
     }
-    return found.l_pid == getpid() || found.l_type != F_WRLCK || found.l_start != 0 ||
-           found.l_len != 0;
+    return false;
 }
 
 static void forget(idle *entry)
