@@ -40,6 +40,11 @@ def _say(text: str) -> None:
     print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
 
 
+def _save(results: Any, out: Path) -> None:
+    """After each part, so that a run that is cut short keeps what it has measured."""
+    (out / "results.json").write_text(json.dumps(results))
+
+
 def _positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError
@@ -111,6 +116,7 @@ async def measure(
         _say(f"timing the first token at {length} tokens")
         for case, times in (await first_tokens(servers, length, arguments.rounds)).items():
             results["first_token"].setdefault(length, {}).setdefault(case, {}).update(times)
+        _save(results, arguments.out)
     for server in servers:
         if seconds := await server.metric("kv_offload_load_time_total"):
             loaded = await server.metric("kv_offload_load_bytes_total")
@@ -123,6 +129,7 @@ async def measure(
     for name, prompts in traffic.items():
         _say(f"replaying {len(prompts)} requests ({name.replace('_', ' ')})")
         results[name] |= await replay(servers, prompts, arguments.new_tokens, arguments.clients)
+        _save(results, arguments.out)
 
 
 @contextlib.asynccontextmanager
@@ -169,12 +176,11 @@ async def run(arguments: argparse.Namespace, scratch: Path) -> None:
                 await server.stop()
             if group:
                 await measure(group, trace, arguments, results)
-        (arguments.out / "results.json").write_text(json.dumps(results))
     for server in with_disk:
         async with running([server]):
             await server.ask(request_body(random_tokens(model, 100, "warm up"), 4))
             results["restart"] = [await check_restore(server, one) for one in references]
-        (arguments.out / "results.json").write_text(json.dumps(results))
+            _save(results, arguments.out)
 
 
 def main() -> None:
