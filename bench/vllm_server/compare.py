@@ -33,6 +33,7 @@ TIERS: dict[str, tuple[str, dict[str, object]] | None] = {
     "arc": ("OffloadingConnector", {"eviction_policy": "arc"}),
     "kvferry": ("KvferryConnector", {}),
 }
+_MEMORY_FLAGS = ("--kv-cache-memory-bytes", "--gpu-memory-utilization")
 _START = time.monotonic()
 
 
@@ -177,6 +178,9 @@ async def run(arguments: argparse.Namespace, scratch: Path) -> None:
             if group:
                 await measure(group, trace, arguments, results)
     for server in with_disk:
+        # It is alone now, so vLLM can size and map its cache as it does by default.
+        server.flags = [flag for flag in server.flags if not flag.startswith(_MEMORY_FLAGS)]
+        server.flags.append("--gpu-memory-utilization=0.8")  # the rest is for the probe
         async with running([server]):
             await server.ask(request_body(random_tokens(model, 100, "warm up"), 4))
             results["restart"] = [await check_restore(server, one) for one in references]

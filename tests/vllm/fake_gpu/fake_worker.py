@@ -85,7 +85,7 @@ class FakeWorker(WorkerBase):
         return ["LBHNC", "BLHNC"]
 
     def determine_available_memory(self):
-        return self.cache_config.kv_cache_memory_bytes
+        return self.cache_config.kv_cache_memory_bytes or 1 << 20
 
     def initialize_from_config(self, config):
         ensure_kv_transfer_initialized(self.vllm_config, config)
