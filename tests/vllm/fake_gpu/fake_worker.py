@@ -145,7 +145,7 @@ class FakeWorker(WorkerBase):
                 state += int(errors.sum())
         return state
 
-    def _layers(self):
+    def _all_layers(self):
         return [layer for _, layers in self.groups for layer in layers]
 
     def _write_later(self, layer, where, values):
@@ -156,7 +156,7 @@ class FakeWorker(WorkerBase):
         fake_streams.compute_stream().call(write)
 
     def zero_cache_later(self):
-        for layer in self._layers():
+        for layer in self._all_layers():
             self._write_later(layer, ..., 0)
 
     def execute_model(self, step):
@@ -168,12 +168,12 @@ class FakeWorker(WorkerBase):
         self.connector.pre_forward(step)
         fake_streams.compute_stream().synchronize()
         self.step, self.states = step, {}
-        before = [layer.copy() for layer in self._layers() if self.late_write_us]
+        before = [layer.copy() for layer in self._all_layers() if self.late_write_us]
         for req_id, count in step.num_scheduled_tokens.items():
             request, end = self.requests[req_id], starts[req_id] + count
             state = self._forward(request, starts[req_id], end)
             self.states[req_id] = state if end == len(request.tokens) else None
-        for layer, old in zip(self._layers(), before, strict=False):
+        for layer, old in zip(self._all_layers(), before, strict=False):
             changed = layer != old
             values, layer[changed] = layer[changed], 0
             self._write_later(layer, changed, values)
