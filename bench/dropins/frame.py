@@ -91,7 +91,9 @@ def measure(case: Case, rounds: int) -> Record:
     for name, call in ways.items():
         try:
             _verify(case, call)
-            calls[name] = max(1, min(MOST_CALLS, int(ROUND_SECONDS / _time_round(call, 1)[1])))
+            # A first call starts threads, and a round of few calls would time only their waking.
+            fastest = min(_time_round(call, 1)[1] for _ in range(3))
+            calls[name] = max(1, min(MOST_CALLS, int(ROUND_SECONDS / fastest)))
         except Exception as error:
             results[name] = {"error": f"{type(error).__name__}: {error}"[-600:]}
     samples = [

@@ -1,4 +1,4 @@
-"""Copies beside bf16 GEMM loops, and in both directions at once. Needs a GPU and PyTorch.
+"""Copies beside a model's work, and in both directions at once. Needs a GPU and PyTorch.
 
 Each copy moves 256 MiB between random pages. L is one pinned memcpy on the idle GPU.
 """
@@ -23,11 +23,12 @@ from setting import (
     same_bits,
     seconds_of,
 )
+from torch.nn.functional import linear, rms_norm, silu
 
 import kvferry
 
 REQUEST_BYTES = 256 << 20
-GEMMS = {"decode": (32, 28672, 4096), "prefill": (4096, 14336, 4096)}
+HIDDEN, INTERMEDIATE, QKV, BATCH = 4096, 14336, 6144, 32  # Llama-3.1-8B
 LOOP_SECONDS = 0.06
 
 Favor = Literal["balance", "copy", "model"]
@@ -38,18 +39,40 @@ def copy_streams() -> dict[str, torch.cuda.Stream]:
     return {direction: torch.cuda.Stream(priority=-1) for direction in ("load", "store")}
 
 
-class GemmLoop:
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def gemm(rows: int, columns: int) -> Callable[[], object]:
+    left, right = normal(rows, HIDDEN), normal(columns, HIDDEN)
+    return partial(torch.mm, left, right.T, out=left @ right.T)
+
+
+def decode_layer() -> Callable[[], object]:
+    """All of it but the attention. Its weights are far larger than the GPU's own cache."""
+    shapes = (QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * INTERMEDIATE, HIDDEN), (HIDDEN, INTERMEDIATE)
+    qkv, output, gate_up, down = (0.02 * normal(*shape) for shape in shapes)
+    states = normal(BATCH, HIDDEN)
+
+    def run() -> torch.Tensor:
+        queries = linear(rms_norm(states, [HIDDEN]), qkv)[:, :HIDDEN]
+        attended = states + linear(queries, output)
+        gate, up = linear(rms_norm(attended, [HIDDEN]), gate_up).chunk(2, dim=1)
+        return attended + linear(silu(gate) * up, down)
+
+    return run
+
+
+class ModelLoop:
     """A graph, so that the model's speed does not depend on the thread that submits copies."""
 
-    def __init__(self, rows: int, columns: int, depth: int) -> None:
-        left = torch.randn(rows, depth, dtype=torch.bfloat16, device="cuda")
-        right = torch.randn(columns, depth, dtype=torch.bfloat16, device="cuda")
-        self.gemm = partial(torch.mm, left, right.T, out=left @ right.T)
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        each = seconds_of(lambda: [self.gemm() for _ in range(20)]) / 20
+    def __init__(self, step: Callable[[], object]) -> None:
+        self.step, self.stream, self.graph = step, torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        step()
+        each = seconds_of(lambda: [step() for _ in range(20)]) / 20
         with torch.cuda.graph(self.graph):
             for _ in range(round(LOOP_SECONDS / each)):
-                self.gemm()
+                step()
 
     def run(self, beside: Callable[[], object] | None) -> tuple[float, float]:
         """The loop's seconds, and the seconds of a copy while it runs."""
@@ -153,15 +176,15 @@ def make_traffic(favor: Favor, planes: list[torch.Tensor], packs: bool) -> Itera
             yield traffic("layer-first, 2 KiB", by_token, context.pool(layer_first, paged=True))
 
 
-def beside_gemms(
-    run: Callable[[], object], link: Callable[[], object], loops: dict[str, GemmLoop], rounds: int
+def beside_loops(
+    run: Callable[[], object], link: Callable[[], object], loops: dict[str, ModelLoop], rounds: int
 ) -> Row:
     idle = median_seconds({"copy": run, "link": link}, 2 * rounds + 1)
     row: Row = {"idle, of L": idle["link"] / idle["copy"]}
     for name, loop in loops.items():
         turns = [(loop.run(None)[0], *loop.run(run)) for _ in range(rounds)]
         alone, loaded, copy = (statistics.median(column) for column in zip(*turns, strict=True))
-        row |= {f"{name}, of L": idle["link"] / copy, f"{name}, GEMM time": loaded / alone}
+        row |= {f"{name}, of L": idle["link"] / copy, f"{name}, its time": loaded / alone}
     return row
 
 
@@ -182,12 +205,20 @@ def both_ways(traffic: Traffic, memcpy: Memcpy, rounds: int) -> Row:
     }
 
 
+def make_loops() -> dict[str, ModelLoop]:
+    return {
+        "decode step": ModelLoop(decode_layer()),
+        "decode GEMM": ModelLoop(gemm(BATCH, 2 * INTERMEDIATE)),
+        "prefill GEMM": ModelLoop(gemm(4096, INTERMEDIATE)),
+    }
+
+
 def measure(arguments: argparse.Namespace) -> list[Row]:
-    loops = {name: GemmLoop(*shape) for name, shape in GEMMS.items()}
+    loops = make_loops()
     planes = make_planes(arguments.pool_gib * (1 << 30) // PAGE_BYTES, arguments.sample)
     memcpy = Memcpy()
     links = {direction: partial(memcpy.run, direction) for direction in ("load", "store")}
-    beside = partial(beside_gemms, loops=loops, rounds=arguments.rounds)
+    beside = partial(beside_loops, loops=loops, rounds=arguments.rounds)
     rows: list[Row] = [
         {"host runs": "one memcpy", "favor": "", "way": way, "route": "", **beside(link, link)}
         for way, link in links.items()
