@@ -1,7 +1,7 @@
 """Check in whole SGLang servers that a restore through KvferryLinker changes no answer.
 
-Two servers share a daemon. Their model is a small Llama with seeded weights, since with SGLang's
-dummy weights an answer hardly depends on the cache. Other flags go to the servers.
+Two servers share a daemon. Their small model has seeded weights, since with SGLang's dummy weights an
+answer hardly depends on the cache. Other flags go to the servers.
 """
 
 import argparse
@@ -37,8 +37,9 @@ class Answer(NamedTuple):
 
 
 def _write_model(folder: Path) -> None:
+    """Granite is like Llama, whose layers in SGLang would need CUTLASS."""
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
+    config = transformers.GraniteConfig(
         vocab_size=VOCABULARY,
         hidden_size=512,
         intermediate_size=1024,
@@ -46,8 +47,9 @@ def _write_model(folder: Path) -> None:
         num_attention_heads=4,
         max_position_embeddings=1 << 16,
         initializer_range=0.05,
+        attention_multiplier=128**-0.5,
     )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    transformers.GraniteForCausalLM(config).bfloat16().save_pretrained(folder)
 
 
 def _prompt(seed: int, tokens: int) -> list[int]:
@@ -77,7 +79,8 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def _server(folder: Path, tokens: int, flags: Sequence[str]) -> Iterator[Server]:
+def _server(folder: Path, tokens: int, mode: str, flags: Sequence[str]) -> Iterator[Server]:
+    config = json.dumps(linker_config(folder / "socket", mode))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [
@@ -86,7 +89,7 @@ def _server(folder: Path, tokens: int, flags: Sequence[str]) -> Iterator[Server]
         *(f"--page-size={PAGE}", f"--max-total-tokens={2 * tokens}", "--max-running-requests=4"),
         "--enable-unified-cache-external-linker",
         "--unified-cache-external-linker-backend=dynamic",
-        f"--unified-cache-external-linker-config={json.dumps(linker_config(folder / 'socket'))}",
+        f"--unified-cache-external-linker-config={config}",
         *flags,
     ]
     with subprocess.Popen(command, stdout=sys.stderr, start_new_session=True) as process:
@@ -130,6 +133,7 @@ def _checks(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--pages", type=int, default=32, help=f"of {PAGE} tokens, in a prompt")
+    parser.add_argument("--load-mode", choices=("prefetch", "layer_wise"), default="prefetch")
     parser.add_argument("--start-timeout", type=float, default=300, help="in seconds")
     options, flags = parser.parse_known_args()
     if options.pages < 2:
@@ -139,7 +143,8 @@ def main() -> int:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         _write_model(folder / "model")
         cache = stack.enter_context(daemon(folder / "socket", 1 << 30))
-        first, second = [stack.enter_context(_server(folder, tokens, flags)) for _ in range(2)]
+        servers = (_server(folder, tokens, options.load_mode, flags) for _ in range(2))
+        first, second = map(stack.enter_context, servers)
         deadline = time.monotonic() + options.start_timeout
         first.wait(deadline)
         second.wait(deadline)

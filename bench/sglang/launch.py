@@ -23,10 +23,11 @@ def daemon(socket: Path, host_bytes: int) -> Iterator["subprocess.Popen[bytes]"]
             process.terminate()
 
 
-def linker_config(socket: Path) -> dict[str, Any]:
+def linker_config(socket: Path, load_mode: str) -> dict[str, Any]:
     return {
         "linker": "KvferryLinker",
         "linker_module_path": "kvferry.plugins.sglang_linker",
         "linker_extra_config": {"shared": str(socket)},
+        "load_mode": load_mode,
         "prefetch_policy": "wait_complete",
     }

@@ -34,7 +34,7 @@ HICACHE = {
 
 def _flags(setting: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
     if mode := LOAD_MODES.get(setting):
-        config = linker_config(Path(folder, mode)) | {"load_mode": mode}
+        config = linker_config(Path(folder, mode), mode)
         return {
             "enable_unified_cache_external_linker": True,
             "unified_cache_external_linker_backend": "dynamic",
