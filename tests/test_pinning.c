@@ -113,6 +113,20 @@ TEST(no_invalid_argument_where_a_block_spans_two_registrations)
     assert_both_ways(load);
 }
 
+TEST(a_run_that_registrations_cut_up_on_the_null_stream_is_no_fallback)
+{
+    model_pool *host = flat_pool(4 * MIB, MIB);
+    for (uint64_t at = 0; at < 4 * MIB; at += MIB) {
+        pin(host->buffers[0]->address + at, MIB);
+    }
+    pool_open(host, 0);
+    request load = whole_copy(pool_new(ON_DEVICE, 4, 1, MIB), host);
+    load.options.stream = KVF_NULL_STREAM;
+    assert_copy(&load);
+    assert_int_equal(counter("dma_pieces"), 4);
+    assert_int_equal(counter("fallback_no_batch"), context_info().no_batch != NULL);
+}
+
 TEST(write_back_does_not_fault_where_device_aliases_differ_from_host_addresses)
 {
     need_fake();
@@ -500,6 +514,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(no_invalid_argument_where_a_block_spans_two_registrations),
+        CASE(a_run_that_registrations_cut_up_on_the_null_stream_is_no_fallback),
         CASE(write_back_does_not_fault_where_device_aliases_differ_from_host_addresses),
         CASE(a_failed_registration_is_reported_now_and_undone),
         CASE(what_the_caller_pinned_is_never_unpinned),
