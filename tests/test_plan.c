@@ -60,11 +60,21 @@ TEST(favoring_the_model_keeps_shorter_runs_on_the_copy_engines)
                  {64 * KIB, 32 * KIB, KVF_ROUTE_STAGED},
                  {16 * KIB, 16 * KIB, KVF_ROUTE_KERNEL}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        kvf_facts facts = facts_for(KVF_HOST, KVF_DEVICE, cases[i].slow_run, cases[i].fast_run);
+        kvf_facts facts = facts_for(KVF_DEVICE, KVF_HOST, cases[i].slow_run, cases[i].fast_run);
         assert_route(facts, KVF_ROUTE_KERNEL);
         facts.favor = KVF_FAVOR_MODEL;
         assert_route(facts, cases[i].sparing);
     }
+}
+
+TEST(by_default_an_offload_takes_the_copy_engines_sooner_than_a_load)
+{
+    kvf_facts facts = facts_for(KVF_HOST, KVF_DEVICE, 32 * KIB, 32 * KIB);
+    assert_route(facts, KVF_ROUTE_DMA);
+    assert_route(facts_for(KVF_DEVICE, KVF_HOST, 32 * KIB, 32 * KIB), KVF_ROUTE_KERNEL);
+    assert_route(facts_for(KVF_HOST, KVF_DEVICE, 16 * KIB, 16 * KIB), KVF_ROUTE_KERNEL);
+    facts.favor = KVF_FAVOR_COPY;
+    assert_route(facts, KVF_ROUTE_KERNEL);
 }
 
 TEST(by_default_only_long_copies_give_middling_runs_to_the_copy_engines)
@@ -191,6 +201,7 @@ int main(void)
         CASE(the_size_of_the_runs_decides_across_the_link),
         CASE(small_loads_stay_off_the_size_cliff_of_the_batch_call),
         CASE(favoring_the_model_keeps_shorter_runs_on_the_copy_engines),
+        CASE(by_default_an_offload_takes_the_copy_engines_sooner_than_a_load),
         CASE(by_default_only_long_copies_give_middling_runs_to_the_copy_engines),
         CASE(the_places_decide_elsewhere),
         CASE(what_is_missing_moves_a_copy_to_the_next_best_route),

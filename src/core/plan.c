@@ -102,7 +102,9 @@ static kvf_plan best_for_device(const kvf_facts *facts)
     }
     uint64_t sparing = sparing_piece_bytes(facts);
     if (sparing < tuning->long_piece_bytes && !within_device) {
-        if (dma && are_long(facts, facts->pieces, sparing) && facts->pieces <= facts->slow_pieces) {
+        /* A kernel's writes to the host queue up in front of the model's; its reads do not. */
+        uint64_t direct = facts->dst == KVF_HOST ? tuning->sparing_piece_bytes : sparing;
+        if (dma && are_long(facts, facts->pieces, direct) && facts->pieces <= facts->slow_pieces) {
             return (kvf_plan){KVF_ROUTE_DMA, .reason = "copy engines spare the model"};
         }
         if (staged && are_long(facts, facts->slow_pieces, sparing)) {
