@@ -5,7 +5,8 @@
 /* A large put is three copies. Most blocks are reserved while the first runs, and are committed
  * while the last does. */
 #define FEWEST_BYTES_TO_SPLIT (64 * KVF_MIB)
-#define OUTER_COPY_DIVISOR 16
+#define FIRST_COPY_DIVISOR 12
+#define LAST_COPY_DIVISOR 16
 
 typedef struct put_ticket {
     kvf_store_ticket ticket;
@@ -27,10 +28,12 @@ static void copied(kvf_store_ticket *ticket, uint32_t position, kvf_status statu
 
 static uint32_t end_of_copy(const kvf_store_ticket *ticket, uint32_t position)
 {
-    uint32_t outer =
-        ticket->bytes >= FEWEST_BYTES_TO_SPLIT ? ticket->count / OUTER_COPY_DIVISOR : 0;
-    uint32_t last = ticket->count - outer;
-    return position < outer ? outer : position < last ? last : ticket->count;
+    if (ticket->bytes < FEWEST_BYTES_TO_SPLIT) {
+        return ticket->count;
+    }
+    uint32_t first = ticket->count / FIRST_COPY_DIVISOR;
+    uint32_t last = ticket->count - ticket->count / LAST_COPY_DIVISOR;
+    return position < first ? first : position < last ? last : ticket->count;
 }
 
 /* With no daemon, the rest is left out. */

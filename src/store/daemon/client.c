@@ -12,6 +12,8 @@
 /* A GPU may go on copying for a moment after its process has died. */
 #define GRACE_NS (3000 * KVF_MILLISECOND)
 #define KEPT_BUFFER_BYTES KVF_MIB
+/* Waking this thread costs a client a twentieth of a get of 32 MiB, and little of a longer one. */
+#define GET_SPIN_NS (1500 * KVF_MICROSECOND)
 
 /* With the lock. */
 static void set_stopped(kvf_client *client, bool is_stopped)
@@ -173,6 +175,15 @@ static kvf_status receive(kvf_client *client, kvf_command *command)
     return kvf_channel_receive(&client->channel, parts, 2, NULL);
 }
 
+/* How long to stay awake for the next command. After a heartbeat or a poll, that is far off. */
+static int64_t spin_after(const kvf_command *command, const kvf_reply *reply)
+{
+    bool rests = command->verb == KVF_DO_PING || command->verb == KVF_DO_POLL_LEASE ||
+                 command->verb == KVF_DO_RECORD_REQUEST ||
+                 (command->verb == KVF_DO_CONTINUE && reply->list_bytes == 0);
+    return rests ? 0 : command->verb == KVF_DO_GET ? GET_SPIN_NS : KVF_SPIN_NS;
+}
+
 static kvf_status answer_one(kvf_client *client)
 {
     kvf_command command;
@@ -180,11 +191,7 @@ static kvf_status answer_one(kvf_client *client)
     kvf_reply reply = {.list = client->list.start};
     kvf_answer_head head = {.status = run(client, &command, &reply)};
     client->heard_at = kvf_now();
-    /* After a heartbeat or a poll, the next command is far off. */
-    bool rests = command.verb == KVF_DO_PING || command.verb == KVF_DO_POLL_LEASE ||
-                 command.verb == KVF_DO_RECORD_REQUEST ||
-                 (command.verb == KVF_DO_CONTINUE && reply.list_bytes == 0);
-    client->channel.spin_until = rests ? 0 : client->heard_at + KVF_SPIN_NS;
+    client->channel.spin_until = client->heard_at + spin_after(&command, &reply);
     if (!kvf_has_answer(&command)) {
         return KVF_OK;
     }
