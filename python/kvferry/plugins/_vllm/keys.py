@@ -5,9 +5,10 @@ blocks of old and new weights under one limit. The private one is random.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.kv_offload.base import make_offload_key
@@ -35,12 +36,17 @@ def suffix_for(group_id: int) -> bytes:
     return suffix_of(make_offload_key(b"", group_id))
 
 
-def salted(keys: Sequence[bytes], salt: object, group: CacheGroup) -> list[bytes]:
+@functools.lru_cache
+def _mask(salt: Hashable, block_tokens: int) -> Any:
+    return np.frombuffer(digest((salt, block_tokens)), np.uint8)
+
+
+def salted(keys: Sequence[bytes], salt: Hashable, group: CacheGroup) -> list[bytes]:
     """vLLM's keys start with a hash, so XOR keeps them apart as well as hashing again would.
 
     Groups of one block size get the same keys, by which the store evicts their blocks together.
     """
-    mask = np.frombuffer(digest((salt, group.block_tokens)), np.uint8)
+    mask = _mask(salt, group.block_tokens)
     if keys and len(keys[0]) < _HASH_BYTES + len(group.suffix):
         keys = [key[: -len(group.suffix)] for key in keys]
     hashes = np.array(keys, f"S{_HASH_BYTES}").view(np.uint8).reshape(-1, _HASH_BYTES)
@@ -73,7 +79,7 @@ class Chain(NamedTuple):
         return None
 
 
-def chain_of(hashes: list[bytes], hash_tokens: int, salt: object, group: CacheGroup) -> Chain:
+def chain_of(hashes: list[bytes], hash_tokens: int, salt: Hashable, group: CacheGroup) -> Chain:
     """A hybrid model has several hashes for a block, and its key is of the last."""
     stride, suffix = group.block_tokens // hash_tokens, group.suffix
     keys = [each + suffix for each in hashes[stride - 1 :: stride]]

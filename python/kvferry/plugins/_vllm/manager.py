@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -55,7 +55,7 @@ _RESULTS = dict.fromkeys(_SOURCES, LookupResult.HIT) | {
 
 @dataclass(slots=True)
 class _Request:
-    private: object = None  # what tells its blocks apart, if its hashes do not
+    private: Hashable = None  # what tells its blocks apart, if its hashes do not
     is_saved: bool = True
     remote: dict[int, Lookup] = field(default_factory=dict)  # by cache group
     leases: list[Lease] = field(default_factory=list)  # of the blocks that it is about to load
@@ -167,7 +167,7 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
             ours.asked_tokens = max(request.num_prompt_tokens - ours.gpu_tokens, 0)
             ours.hit_tokens, ours.has_run = min(loaded_tokens, ours.asked_tokens), True
 
-    def _salt(self, request: _Request) -> object:
+    def _salt(self, request: _Request) -> Hashable:
         if request.private is None:
             return self._shared_salt
         return (self._private_salt, request.private)
