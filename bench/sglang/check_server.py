@@ -1,7 +1,7 @@
 """Check in whole SGLang servers that a restore through KvferryLinker changes no answer.
 
-Two servers share a daemon. Their small model has seeded weights, since with SGLang's dummy weights an
-answer hardly depends on the cache. Other flags go to the servers.
+Two servers share a daemon. Their small model has seeded weights, since with SGLang's dummy weights
+an answer hardly depends on the cache. Other flags go to the servers.
 """
 
 import argparse
