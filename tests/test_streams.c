@@ -404,6 +404,26 @@ TEST(a_held_stream_does_not_hold_up_another)
     }
 }
 
+TEST(a_long_offload_pauses_so_that_other_streams_can_copy)
+{
+    need_fake();
+    need_kernels();
+    use_context((kvf_context_desc){0});
+    set_device_up();
+    EACH_WAY(path)
+    {
+        if ((path->route != KVF_ROUTE_DMA && path->route != KVF_ROUTE_STAGED) ||
+            (path->dst != PINNED && path->src != PINNED)) {
+            continue;
+        }
+        request copy = copy_along(path, 20, MIB);
+        int64_t before = fake.calls("cuStreamWriteValue32");
+        assert_copy(&copy);
+        int64_t pauses = fake.calls("cuStreamWriteValue32") - before - 1; /* one marks the end */
+        assert_in_range(pauses, path->dst == PINNED ? 2 : 0, path->dst == PINNED ? 3 : 0);
+    }
+}
+
 TEST(closing_a_pool_or_the_context_waits_for_a_stalled_stream)
 {
     EACH_WAY(path)
@@ -540,6 +560,7 @@ int main(void)
         CASE(start_up_does_not_break_the_graph_capture_of_another_thread),
         CASE(many_threads_copy_at_once_and_keep_their_current_device),
         CASE(a_held_stream_does_not_hold_up_another),
+        CASE(a_long_offload_pauses_so_that_other_streams_can_copy),
         CASE(closing_a_pool_or_the_context_waits_for_a_stalled_stream),
         CASE(a_stream_may_be_destroyed_with_a_copy_in_it),
         CASE(a_queued_kernel_survives_launches_on_many_other_streams),

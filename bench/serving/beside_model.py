@@ -188,6 +188,23 @@ def beside_loops(
     return row
 
 
+def token_delay(traffic: Traffic, rounds: int) -> Row:
+    """An engine reads each step's tokens with two tiny copies, which share the copy engine."""
+    device, stream = torch.zeros(2, 8, device="cuda"), torch.cuda.Stream()
+    host, times = device.cpu().pin_memory(), []
+    for _ in range(2 * rounds + 1):
+        ticket = traffic.start("store")
+        time.sleep(0.001)
+        start = time.perf_counter()
+        with torch.cuda.stream(stream):
+            for to, of in zip(host, device, strict=True):
+                to.copy_(of, non_blocking=True)
+        stream.synchronize()
+        times.append(time.perf_counter() - start)
+        ticket.wait()
+    return {"tokens beside a store, ms": 1e3 * statistics.median(times)}
+
+
 def both_ways(traffic: Traffic, memcpy: Memcpy, rounds: int) -> Row:
     def start_both(mover: Traffic | Memcpy) -> None:
         mover.start("load")
@@ -232,7 +249,8 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
                 figures = beside(partial(traffic.run, way), link)
                 traffic.verify(way)
                 rows.append({**case, "way": way, "route": traffic.route, **figures})
-            duplex.append(case | both_ways(traffic, memcpy, arguments.rounds))
+            delay = token_delay(traffic, arguments.rounds)
+            duplex.append(case | both_ways(traffic, memcpy, arguments.rounds) | delay)
     return rows + duplex
 
 

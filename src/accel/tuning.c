@@ -13,6 +13,8 @@ const kvf_tuning kvf_hopper_tuning = {
     .sparing_piece_bytes = 32 * KVF_KIB,
     /* Below this, the ring's extra launch and events cost more than the copy engine gains. */
     .min_staged_bytes = 16 * KVF_MIB,
+    /* A quarter of a millisecond, for a pause of two microseconds. */
+    .offload_burst_bytes = 12 * KVF_MIB,
     /* A balanced count just fills the link. Offloads past that queue up inside the GPU, where they
      * hold up the model's own writes and can more than double its time. */
     .thread_blocks = {[KVF_FAVOR_BALANCE] = {{4, 8, 16}, {8, 32, 24}},

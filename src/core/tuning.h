@@ -17,7 +17,8 @@ typedef struct kvf_tuning {
     /* From these on it is slower, but worth it for the model's sake. */
     uint64_t balanced_piece_bytes, sparing_piece_bytes;
 
-    uint64_t min_staged_bytes; /* of a copy through the ring on the device */
+    uint64_t min_staged_bytes;    /* of a copy through the ring on the device */
+    uint64_t offload_burst_bytes; /* after which an offload lets other streams' copies pass */
     /* Of a kernel that crosses the link: by favor, then for an offload and a load. */
     kvf_thread_blocks thread_blocks[KVF_FAVOR_MODEL + 1][2];
 } kvf_tuning;

@@ -53,9 +53,28 @@ static uint64_t bytes_to_boundary(batch *self, int side, uint64_t address)
     return address >= region->start && address < region->end ? region->end - address : UINT64_MAX;
 }
 
+/* The copy engine towards the host stays with a stream until that has other work. Without a pause,
+ * an engine's sampled tokens would wait for the whole offload. Host work has pauses of its own. */
+static kvf_status pause_offload(batch *self)
+{
+    kvf_submit_state *submit = self->submit;
+    kvf_accel *accel = submit->device->accel;
+    bool may_cut = self->ring_side == KVF_NO_RING || self->pieces.count == 0;
+    if (submit->burst_bytes < accel->tuning->offload_burst_bytes || !may_cut ||
+        self->pieces.dst_place != KVF_HOST || submit->job->work != NULL) {
+        return KVF_OK;
+    }
+    submit->burst_bytes = 0;
+    KVF_TRY(flush(self));
+    return accel->ops->write_value(accel, kvf_submit_flag(submit, &submit->job->record->reached), 1,
+                                   self->stream);
+}
+
 static kvf_status add_piece(void *state, const kvf_piece *piece)
 {
     batch *self = state;
+    KVF_TRY(pause_offload(self));
+    self->submit->burst_bytes += piece->bytes;
     for (uint64_t done = 0, bytes; done < piece->bytes; done += bytes) {
         size_t index = self->pieces.count++;
         self->dst[index] = piece->at[KVF_DST] + done;

@@ -61,11 +61,6 @@ kvf_status kvf_pipeline_take_ring(kvf_submit_state *submit, kvf_place place, boo
     return KVF_OK;
 }
 
-static kvf_flag flag_of(const kvf_submit_state *submit, _Atomic uint32_t *word)
-{
-    return (kvf_flag){word, (uintptr_t)word + submit->device->records.alias};
-}
-
 /* What is enqueued still runs, so the workers still fill the slots that it reads: they hold another
  * request's bytes. The steps that follow see to it that the job ends after that. */
 static kvf_status note(const kvf_submit_state *submit, kvf_status status)
@@ -93,7 +88,8 @@ static bool or_wait(const kvf_submit_state *submit, kvf_status status, void *str
 static void make_stream_wait_for_work(const kvf_submit_state *submit, uint32_t chunks, void *stream)
 {
     kvf_record *record = submit->job->record;
-    kvf_status status = ACCEL(wait_value, flag_of(submit, &record->released), chunks, stream);
+    kvf_status status =
+        ACCEL(wait_value, kvf_submit_flag(submit, &record->released), chunks, stream);
     if (kvf_device_note(submit->device, status) != KVF_OK) {
         for (int64_t since = kvf_now(); record->released < chunks;) {
             kvf_pause(since, 0);
@@ -132,12 +128,13 @@ static kvf_status pass_host_ring(kvf_submit_state *submit, kvf_chunk chunk, uint
     kvf_record *record = submit->job->record;
     uint32_t lead = submit->job->request.slow == KVF_SRC ? 0 : submit->ring.slots;
     if (index >= lead) {
-        KVF_TRY(ACCEL(wait_value, flag_of(submit, &record->released), index - lead + 1, stream));
+        KVF_TRY(ACCEL(wait_value, kvf_submit_flag(submit, &record->released), index - lead + 1,
+                      stream));
     }
     submit->chunks_enqueued++;
     *submit->job->queued += KVF_OPERATIONS_PER_CHUNK;
     KVF_TRY(fast_stage(submit, chunk, index, stream));
-    return ACCEL(write_value, flag_of(submit, &record->reached), index + 2, stream);
+    return ACCEL(write_value, kvf_submit_flag(submit, &record->reached), index + 2, stream);
 }
 
 /* The slow stage runs on the caller's stream and the fast one on the slot's, so they overlap. */
@@ -189,7 +186,7 @@ static kvf_status pass_chunks(kvf_submit_state *submit, void *stream)
         KVF_TRY(ACCEL(event_wait, staging->idle, stream));
     }
     KVF_TRY(kvf_lists_enqueue(submit, stream));
-    KVF_TRY(on_host ? ACCEL(write_value, flag_of(submit, &job->record->reached), 1, stream)
+    KVF_TRY(on_host ? ACCEL(write_value, kvf_submit_flag(submit, &job->record->reached), 1, stream)
                     : ACCEL(event_record, staging->begun, stream));
     kvf_chunker chunks;
     kvf_chunker_init(&chunks, &job->request, kvf_chunk_whole(&job->request),
@@ -239,7 +236,7 @@ static void through_ring(kvf_submit_state *submit, void *stream)
 static kvf_status start_host_work(kvf_submit_state *submit, void *stream)
 {
     KVF_TRY(kvf_lists_enqueue(submit, stream));
-    return ACCEL(write_value, flag_of(submit, &submit->job->record->reached), 1, stream);
+    return ACCEL(write_value, kvf_submit_flag(submit, &submit->job->record->reached), 1, stream);
 }
 
 /* By DMA or by kernels, with no ring. */
@@ -319,7 +316,7 @@ void kvf_pipeline_enqueue(kvf_submit_state *submit)
         kvf_checkpoints_record(job->checkpoints, submit->device, job->request.plane_count,
                                submit->stream);
     }
-    kvf_flag done = flag_of(submit, &job->record->done);
+    kvf_flag done = kvf_submit_flag(submit, &job->record->done);
     if (!announced &&
         !or_wait(submit, ACCEL(write_value, done, 1, submit->stream), submit->stream) &&
         !submit->device->lost) {

@@ -25,7 +25,8 @@ typedef struct kvf_submit_state {
     uint64_t upload_bytes;
     uint64_t id_lists[KVF_SIDES];
 
-    size_t batch_pieces; /* in the next batch of DMA; 0: none has been sent */
+    size_t batch_pieces;  /* in the next batch of DMA; 0: none has been sent */
+    uint64_t burst_bytes; /* of DMA since its last pause */
     kvf_probe *probe;
 } kvf_submit_state;
 
@@ -33,6 +34,11 @@ static inline kvf_place kvf_submit_place(const kvf_submit_state *submit, const k
                                          int side)
 {
     return side == stage->ring_side ? submit->ring_place : stage->request->sides[side].place;
+}
+
+static inline kvf_flag kvf_submit_flag(const kvf_submit_state *submit, _Atomic uint32_t *word)
+{
+    return (kvf_flag){word, (uintptr_t)word + submit->device->records.alias};
 }
 
 /* ---- lists.c: ids and lengths, between the host and the stream ---- */
