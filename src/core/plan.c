@@ -102,13 +102,16 @@ static kvf_plan best_for_device(const kvf_facts *facts)
     }
     uint64_t sparing = sparing_piece_bytes(facts);
     if (sparing < tuning->long_piece_bytes && !within_device) {
-        /* A kernel's writes to the host queue up in front of the model's; its reads do not. */
-        uint64_t direct = facts->dst == KVF_HOST ? tuning->sparing_piece_bytes : sparing;
-        if (dma && are_long(facts, facts->pieces, direct) && facts->pieces <= facts->slow_pieces) {
+        if (dma && are_long(facts, facts->pieces, sparing) && facts->pieces <= facts->slow_pieces) {
             return (kvf_plan){KVF_ROUTE_DMA, .reason = "copy engines spare the model"};
         }
         if (staged && are_long(facts, facts->slow_pieces, sparing)) {
             return (kvf_plan){KVF_ROUTE_STAGED, .reason = "copy engines spare the model"};
+        }
+        /* A kernel's writes to the host queue up in front of the model's; its reads do not. */
+        if (dma && facts->dst == KVF_HOST &&
+            are_long(facts, facts->pieces, tuning->sparing_piece_bytes)) {
+            return (kvf_plan){KVF_ROUTE_DMA, .reason = "copy engines spare the model"};
         }
     }
     if (!kernel && dma) {
