@@ -79,6 +79,13 @@ def test_an_engine_learns_how_long_it_computes(start, monkeypatch, async_schedul
     assert engine.manager.prefill.seconds(0, 1000) == pytest.approx(1000, rel=0.01)
 
 
+def test_a_long_prompt_has_the_fixed_cost_of_each_of_its_steps(start):
+    prefill = start(max_num_batched_tokens=512).manager.prefill
+    for tokens in (128, 256, 512):
+        prefill.record([(0, tokens)], 0.06 + 1e-4 * tokens)
+    assert prefill.seconds(0, 2048) == pytest.approx(4 * 0.06 + 1e-4 * 2048)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_attention_and_the_fixed_cost_are_told_apart_despite_outliers(seed):
     def seconds(start, end):

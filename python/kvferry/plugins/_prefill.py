@@ -1,5 +1,6 @@
 """How long an engine takes to compute a prompt, learnt from its own steps."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ def _pairs(start: Any, end: Any) -> Any:
 
 
 class PrefillTime:
-    def __init__(self) -> None:
+    def __init__(self, step_tokens: float = math.inf) -> None:
+        self.step_tokens = step_tokens  # the most that the engine computes in one step
         # By size, so that many short prompts do not displace what a long one has shown.
         self._samples: dict[tuple[int, int], deque[_Sample]] = defaultdict(
             lambda: deque(maxlen=_SAMPLES_OF_A_SIZE)
@@ -67,7 +69,9 @@ class PrefillTime:
         return best
 
     def seconds(self, start: int, end: Any) -> Any:
-        """What the positions from `start` to `end`, or to each of an array, add to their steps."""
+        """For the positions from `start` to `end`, or to each of an array, with their share of the
+        fixed cost of full steps."""
         if self._costs is None:
             self._costs = self._fit()
-        return self._costs[1] * (end - start) + self._costs[2] * _pairs(start, end)
+        step, token, pair = self._costs
+        return (step / self.step_tokens + token) * (end - start) + pair * _pairs(start, end)

@@ -125,7 +125,7 @@ class KvferryLinker(UnifiedCacheLinker):  # type: ignore[misc]
         self._lookups = Lookups(
             self._tier,
             self._needs,
-            self._page_size,
+            params,
             always_load=always_load,
             counts=self._is_leader,
         )

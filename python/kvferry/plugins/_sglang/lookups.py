@@ -1,5 +1,6 @@
 """Which prefixes of a request the linker offers: those that it has, and that are worth loading."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -46,11 +47,12 @@ class Lookups:
     """Each rank goes by its own measurements, and SGLang takes a prefix that all of them offer."""
 
     def __init__(
-        self, tier: Tier, needs: Sequence[Need], page_size: int, *, always_load: bool, counts: bool
+        self, tier: Tier, needs: Sequence[Need], params: Any, *, always_load: bool, counts: bool
     ) -> None:
-        self._tier, self._needs, self._page_size = tier, needs, page_size
+        self._tier, self._needs, self._page_size = tier, needs, params.page_size
         self._always_load, self._counts = always_load, counts
-        self._prefill, self._step_end = PrefillTime(), 0.0
+        chunk = params.chunked_prefill_size or 0  # None or -1 if prompts are not cut
+        self._prefill, self._step_end = PrefillTime(chunk if chunk > 0 else math.inf), 0.0
         self.policy = LoadPolicy(tier.store, self._prefill)
         self.request: Any = None  # the one for which SGLang is about to ask
         self.is_retry = False  # so that request has been counted

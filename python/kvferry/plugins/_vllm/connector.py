@@ -124,8 +124,9 @@ class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
         if role == KVConnectorRole.WORKER:
             self.connector_worker.spec.engine = self._engine
         else:
-            # With no time for computing, every hit is loaded.
             manager = self.scheduler.manager
+            manager.prefill.step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+            # With no time for computing, every hit is loaded.
             self._timer = (
                 None if chosen.always_load else StepTimer(manager.prefill, manager.request_of)
             )
