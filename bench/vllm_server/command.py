@@ -36,7 +36,7 @@ def add_options(parser: argparse.ArgumentParser, *options: tuple[str, int, str])
         parser.add_argument(flag, type=positive, default=default, help=f"{meaning} ({default})")
 
 
-def new_parser(description: str | None, out: str) -> argparse.ArgumentParser:
+def new_parser(description: str | None, out: str, requests: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -46,7 +46,9 @@ def new_parser(description: str | None, out: str) -> argparse.ArgumentParser:
     parser.add_argument("--trace", type=Path, required=True, help="in Mooncake's format")
     parser.add_argument("--out", type=Path, default=Path(out))
     add_options(
-        parser, ("--requests", 144, "from the start of the trace"), ("--clients", 4, "in a replay")
+        parser,
+        ("--requests", requests, "from the start of the trace"),
+        ("--clients", 4, "in a replay"),
     )
     return parser
 

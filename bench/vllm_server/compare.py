@@ -40,7 +40,7 @@ _BYTES_FOR_FOUR_SERVERS = 120 << 30  # of an 8B model
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, "build/vllm-server")
+    parser = new_parser(__doc__, "build/vllm-server", requests=144)
     parser.add_argument("--tiers", nargs="+", choices=list(TIERS), default=list(TIERS))
     parser.add_argument("--lengths", nargs="+", type=positive, default=[1024, 8192, 32768])
     add_options(
@@ -87,7 +87,7 @@ async def measure(
             results["first_token"].setdefault(length, {}).setdefault(case, {}).update(times)
         save(results, arguments.out)
     say("timing a conversation's next turn")
-    for case, times in (await next_turns(servers, longest, (arguments.rounds + 1) // 2)).items():
+    for case, times in (await next_turns(servers, longest, 2 * arguments.rounds)).items():
         results["next_turn"].setdefault(case, {}).update(times)
     for server in servers:
         if seconds := await server.metric("kv_offload_load_time_total"):

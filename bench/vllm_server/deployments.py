@@ -35,11 +35,12 @@ from slow_tiers import slow_tiers
 from summary import describe_deployments
 from workloads import replay
 
-_RESTORES = 5
+_RESTORES = 21
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = new_parser(__doc__, "build/vllm-deployments")
+    # In a shorter replay, kvferry's policy has not yet learnt more than LRU knows.
+    parser = new_parser(__doc__, "build/vllm-deployments", requests=400)
     parts = ["models", "engines"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--server-program", default="redis-server", help="Valkey's or Redis's")
@@ -76,7 +77,9 @@ async def check_kinds(arguments: argparse.Namespace, scratch: Path, results: Any
 
 
 async def _restore_ms(server: Server, reference: Reference) -> float:
-    length, body = reference.length, request_body(json.loads(reference.body)["prompt"])
+    """With one new token, the step is a CUDA graph, whose time varies least."""
+    length = reference.length
+    body = request_body(json.loads(reference.body)["prompt"][: length + 1])
     await server.forget()
     await asyncio.sleep(0.05)
     answer = await server.ask(body)
