@@ -70,7 +70,11 @@ def test_what_was_too_slow_is_in_host_memory_the_next_time(restarted, socket):
 def test_a_step_is_timed_from_the_end_of_the_one_that_it_overlaps(monkeypatch):
     ends = iter([13, 16])
     monkeypatch.setattr(lookups, "time", SimpleNamespace(monotonic=lambda: next(ends)))
-    timed = lookups.Lookups(SimpleNamespace(store=None), [], PAGE, always_load=False, counts=False)
+    tier, params = (
+        SimpleNamespace(store=None),
+        SimpleNamespace(page_size=PAGE, chunked_prefill_size=-1),
+    )
+    timed = lookups.Lookups(tier, [], params, always_load=False, counts=False)
     prefill = SimpleNamespace(is_extend=lambda: True)
     for launch, tokens in ((10, 300), (11, 600)):
         spans = {"prefix_lens": [0, 0], "extend_lens": [tokens // 2] * 2}
