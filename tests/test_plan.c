@@ -78,6 +78,15 @@ TEST(by_default_an_offload_takes_the_copy_engines_sooner_than_a_load)
     assert_route(facts, KVF_ROUTE_KERNEL);
 }
 
+TEST(without_the_batch_call_only_long_runs_take_the_copy_engines)
+{
+    for (uint64_t run = 32 * KIB; run <= 512 * KIB; run *= 4) {
+        kvf_facts facts = facts_for(KVF_HOST, KVF_DEVICE, run, run);
+        facts.no_batch = true;
+        assert_route(facts, run == 512 * KIB ? KVF_ROUTE_DMA : KVF_ROUTE_KERNEL);
+    }
+}
+
 TEST(by_default_only_long_copies_give_middling_runs_to_the_copy_engines)
 {
     const kvf_facts middling = facts_for(KVF_HOST, KVF_DEVICE, 128 * KIB, 2 * KIB);
@@ -203,6 +212,7 @@ int main(void)
         CASE(small_loads_stay_off_the_size_cliff_of_the_batch_call),
         CASE(favoring_the_model_keeps_shorter_runs_on_the_copy_engines),
         CASE(by_default_an_offload_takes_the_copy_engines_sooner_than_a_load),
+        CASE(without_the_batch_call_only_long_runs_take_the_copy_engines),
         CASE(by_default_only_long_copies_give_middling_runs_to_the_copy_engines),
         CASE(the_places_decide_elsewhere),
         CASE(what_is_missing_moves_a_copy_to_the_next_best_route),

@@ -148,6 +148,7 @@ static void gather_facts(kvf_submit_state *submit)
         return;
     }
     facts->tuning = submit->device->accel->tuning;
+    facts->no_batch = submit->device->accel->no_batch != NULL;
     facts->by_layer = kvf_request_next_checkpoint(request, 0) < request->plane_count;
     facts->no_kernels = (job->options.flags & KVF_COPY_NO_KERNELS) != 0
                             ? "the copy asks for no kernels"

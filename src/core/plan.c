@@ -74,7 +74,8 @@ static uint64_t sparing_piece_bytes(const kvf_facts *facts)
     if (facts->favor == KVF_FAVOR_MODEL) {
         return tuning->sparing_piece_bytes;
     }
-    if (facts->bytes < tuning->min_staged_bytes) {
+    /* With a driver call for each piece, the submit would wait for room in the stream. */
+    if (facts->bytes < tuning->min_staged_bytes || facts->no_batch) {
         return tuning->long_piece_bytes;
     }
     /* The few thread blocks that may wait on the link cannot pack short items at its speed. But a

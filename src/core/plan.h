@@ -22,6 +22,7 @@ typedef struct kvf_facts {
     bool by_layer;          /* it goes in several batches of layers */
     bool packed;            /* the slow side is, if the fast one is a device */
     bool ring_busy;         /* other streams hold every ring on the device */
+    bool no_batch;          /* the driver takes one piece a call */
     const char *no_kernels; /* why, or NULL */
 } kvf_facts;
 
