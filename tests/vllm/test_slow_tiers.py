@@ -84,6 +84,7 @@ def test_a_long_prompt_has_the_fixed_cost_of_each_of_its_steps(start):
     for tokens in (128, 256, 512):
         prefill.record([(0, tokens)], 0.06 + 1e-4 * tokens)
     assert prefill.seconds(0, 2048) == pytest.approx(4 * 0.06 + 1e-4 * 2048)
+    assert prefill.seconds(0, 496) == pytest.approx(1e-4 * 496)  # the rest needs that step anyway
 
 
 @pytest.mark.parametrize("seed", range(5))

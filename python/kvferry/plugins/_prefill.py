@@ -69,9 +69,10 @@ class PrefillTime:
         return best
 
     def seconds(self, start: int, end: Any) -> Any:
-        """For the positions from `start` to `end`, or to each of an array, with their share of the
-        fixed cost of full steps."""
+        """For the positions from `start` to `end`, or to each of an array, with the fixed cost of
+        the steps that they fill."""
         if self._costs is None:
             self._costs = self._fit()
         step, token, pair = self._costs
-        return (step / self.step_tokens + token) * (end - start) + pair * _pairs(start, end)
+        count = end - start
+        return step * (count // self.step_tokens) + token * count + pair * _pairs(start, end)
