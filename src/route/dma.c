@@ -26,9 +26,7 @@ static kvf_status flush(batch *self)
     self->pieces.count = 0;
     kvf_count(context, KVF_COUNT_DMA_PIECES, pieces.count);
     /* A copy of few pieces stays on the null stream, and registrations may cut it into more. */
-    bool is_refused =
-        self->stream == NULL && accel->no_batch == NULL && !accel->null_stream_batches;
-    if (pieces.count > KVF_MAX_UNBATCHED && !is_refused) {
+    if (pieces.count > KVF_MAX_UNBATCHED && !kvf_batch_refuses_stream(accel, self->stream)) {
         kvf_status status = accel->no_batch != NULL
                                 ? kvf_fail(KVF_ERROR_UNAVAILABLE, "%s", accel->no_batch)
                                 : accel->ops->copy_batch(accel, &pieces, self->stream);

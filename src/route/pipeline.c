@@ -284,8 +284,7 @@ static bool needs_side_stream(const kvf_submit_state *submit)
                       : job->plan.route == KVF_ROUTE_STAGED        ? submit->facts.slow_pieces
                       : job->staging != NULL && !job->plan.kernels ? submit->facts.fast_pieces
                                                                    : 0;
-    return submit->stream == NULL && accel->no_batch == NULL && !accel->null_stream_batches &&
-           pieces > KVF_MAX_UNBATCHED;
+    return kvf_batch_refuses_stream(accel, submit->stream) && pieces > KVF_MAX_UNBATCHED;
 }
 
 static void enqueue_on_side_stream(kvf_submit_state *submit)

@@ -55,6 +55,11 @@ kvf_status kvf_lists_enqueue(const kvf_submit_state *submit, void *stream);
 /* Batches of more pieces than this need a stream that the batch call accepts. */
 #define KVF_MAX_UNBATCHED 2
 
+static inline bool kvf_batch_refuses_stream(const kvf_accel *accel, const void *stream)
+{
+    return stream == NULL && accel->no_batch == NULL && !accel->null_stream_batches;
+}
+
 kvf_status kvf_dma_enqueue(kvf_submit_state *submit, const kvf_stage *stage, void *stream);
 
 /* What the stage's last launch does besides. */
