@@ -64,6 +64,10 @@ TEST(favoring_the_model_keeps_shorter_runs_on_the_copy_engines)
         assert_route(facts, KVF_ROUTE_KERNEL);
         facts.favor = KVF_FAVOR_MODEL;
         assert_route(facts, cases[i].sparing);
+        facts = facts_for(KVF_HOST, KVF_DEVICE, cases[i].slow_run, cases[i].fast_run);
+        assert_route(facts, cases[i].fast_run == 32 * KIB ? KVF_ROUTE_DMA : KVF_ROUTE_KERNEL);
+        facts.favor = KVF_FAVOR_MODEL;
+        assert_route(facts, cases[i].sparing);
     }
 }
 
