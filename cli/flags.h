@@ -38,7 +38,7 @@ typedef struct flag {
     unsigned *one_of;  /* the choice's index */
     unsigned *some_of; /* a bit for each choice in a comma-separated list; repeats add up */
     uint64_t least, most;
-    choice_names choices;
+    choice_names choices;                              /* for a path, only the help shows them */
     bool (*is_alias)(kvf_text typed, unsigned choice); /* may be NULL */
 } flag;
 

@@ -21,7 +21,7 @@ const char *preset_name(unsigned preset)
 }
 
 /* As on a model hub, or as a folder: meta-llama/Meta-Llama-3.1-8B-Instruct. A preset that is one
- * rank's share also stands for the whole model. */
+ * rank's share also matches without its ending. */
 bool is_preset(kvf_text typed, unsigned preset)
 {
     /* None of these changes the geometry of the cache. */
@@ -50,9 +50,8 @@ static bool override(uint64_t *dimension, uint64_t given)
     return given != 0;
 }
 
-model preset_with(unsigned preset, const model *given)
+model model_with(model m, const model *given)
 {
-    model m = presets[preset];
     bool custom = override(&m.layers, given->layers);
     custom |= override(&m.planes_per_layer, given->planes_per_layer);
     custom |= override(&m.heads, given->heads);
@@ -61,4 +60,9 @@ model preset_with(unsigned preset, const model *given)
     override(&m.page_tokens, given->page_tokens);
     m.name = custom ? "custom" : m.name;
     return m;
+}
+
+model preset_with(unsigned preset, const model *given)
+{
+    return model_with(presets[preset], given);
 }

@@ -16,7 +16,8 @@ enum { MAX_MODELS = 16 };
 const char *preset_name(unsigned preset);
 bool is_preset(kvf_text typed, unsigned preset);
 
-/* Each dimension of `given` that is not 0 replaces the preset's. */
+/* Each dimension of `given` that is not 0 replaces the model's or the preset's. */
+model model_with(model m, const model *given);
 model preset_with(unsigned preset, const model *given);
 
 /* One token in one plane. */

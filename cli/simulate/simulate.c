@@ -3,8 +3,8 @@
 #include "core/error.h"
 #include "flags.h"
 #include "json.h"
-#include "models.h"
 #include "simulate/replay.h"
+#include "size/geometry.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -27,7 +27,7 @@ static const struct {
 };
 
 typedef struct simulation {
-    model model;
+    geometry model;
     uint64_t block_tokens, block_bytes;
     kvf_packing packing;
     kvf_header raw, packed;
@@ -46,25 +46,37 @@ static const char *pattern_name(unsigned pattern)
     return pattern < LENGTH(names) ? names[pattern] : NULL;
 }
 
+static kvf_status make_header(kvf_header *header, const cache_part *part, uint64_t tokens,
+                              kvf_packing packing)
+{
+    kvf_group_desc group = part_group(part, tokens);
+    group.packed = packing;
+    const kvf_status status = kvf_header_make(header, &group, 1, (kvf_bytes){0});
+    free((void *)group.planes);
+    return status;
+}
+
 static kvf_status describe_blocks(simulation *s)
 {
-    const model *m = &s->model;
-    const uint64_t plane_bytes = m->heads * m->head_size * m->element_size * s->block_tokens;
-    kvf_group_desc group = {.plane_count = (uint32_t)(m->layers * m->planes_per_layer)};
-    kvf_plane *planes = allocate(group.plane_count, sizeof *planes);
-    for (uint32_t i = 0; i < group.plane_count; i++) {
-        planes[i].segment_bytes = plane_bytes;
+    const cache_part *parts = s->model.parts;
+    /* Parts may pack differently, so a block of several is replayed as plain bytes of their size.
+     */
+    cache_part whole[ENCODINGS] = {{.layers = 1, .planes_per_layer = 1},
+                                   {.layers = 1, .planes_per_layer = 1}};
+    for (const cache_part *p = parts; p < parts + s->model.part_count; p++) {
+        uint64_t bytes[ENCODINGS];
+        KVF_TRY(measure_part(p, s->block_tokens, bytes));
+        whole[RAW].plane_bytes += bytes[RAW];
+        whole[PACKED].plane_bytes += bytes[PACKED];
     }
-    group.planes = planes;
-    s->block_bytes = plane_bytes * group.plane_count;
-    s->packing = m->element_size == 2   ? KVF_PACKING_BF16
-                 : m->element_size == 1 ? KVF_PACKING_FP8
-                                        : KVF_PACKING_NONE;
-    kvf_status status = kvf_header_make(&s->raw, &group, 1, (kvf_bytes){0});
-    group.packed = s->packing;
-    status = status == KVF_OK ? kvf_header_make(&s->packed, &group, 1, (kvf_bytes){0}) : status;
-    free(planes);
-    return status;
+    s->block_bytes = whole[RAW].plane_bytes;
+    s->packing = part_packing(parts);
+    if (s->model.part_count == 1) {
+        KVF_TRY(make_header(&s->raw, parts, s->block_tokens, KVF_PACKING_NONE));
+        return make_header(&s->packed, parts, s->block_tokens, s->packing);
+    }
+    KVF_TRY(make_header(&s->raw, &whole[RAW], 1, KVF_PACKING_NONE));
+    return make_header(&s->packed, &whole[PACKED], 1, KVF_PACKING_NONE);
 }
 
 static bool check_memory(const simulation *s)
@@ -200,17 +212,17 @@ int simulate_command(int argc, char **argv)
     simulation s = {.block_tokens = 512,
                     .load = {.chunk_blocks = KVF_STORE_MAX_KEYS, .concurrency = 1}};
     path_value path = {0};
-    unsigned preset = 0;
-    model given = {0};
+    model_options options = NO_MODEL_OPTIONS;
     const flag flags[] = {
         {"TRACE", "JSON lines with hash_ids, plain or gzip; - is standard input", .path = &path},
         {"--memory", "sizes of the host tier (doubling, until the hit rate stops rising)",
          .sizes = &s.memory, .least = 1, .most = MOST_MEMORY},
         {"--block-tokens", "tokens in a block of the trace (512)", .number = &s.block_tokens,
          .least = 1, .most = 65536},
-        {"--model", "a preset (the first)", .one_of = &preset, .choices = preset_name,
-         .is_alias = is_preset},
-        MODEL_FLAGS(given),
+        {"--model", "a config.json, its folder, or a preset (the first)", .path = &options.path,
+         .choices = preset_name},
+        TYPE_FLAGS(options),
+        MODEL_FLAGS(options.given),
         {"--calls", "what each request calls (the first)", .one_of = &s.load.pattern,
          .choices = pattern_name},
         {"--chunk-blocks", "the most blocks in one put (all)", .number = &s.load.chunk_blocks,
@@ -227,8 +239,8 @@ int simulate_command(int argc, char **argv)
         complain("simulate needs a trace, or - for standard input");
         return EXIT_USAGE;
     }
-    s.model = preset_with(preset, &given);
-    const int status = simulate(&s, path.name);
+    int status = geometry_read(&s.model, &options);
+    status = status == EXIT_SUCCESS ? simulate(&s, path.name) : status;
     trace_free(&s.load.trace);
     kvf_header_free(&s.raw);
     kvf_header_free(&s.packed);

@@ -2,9 +2,13 @@
 
 #include "core/parse.h"
 #include "size/layers.h"
+#include "store/cache/cache.h"
 
+#include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define USUAL_BLOCK_TOKENS 16
 #define MLA_BLOCK_TOKENS 64
@@ -28,6 +32,11 @@ bool is_value_type(kvf_text typed, unsigned type)
     }
     return kvf_parse_packing(typed, &packing) == NULL &&
            strcmp(kvf_packing_name(packing), value_type_name(type)) == 0;
+}
+
+const char *model_type_name(unsigned index)
+{
+    return model_type_at(index) != NULL ? model_type_at(index)->name : NULL;
 }
 
 /* It saturates, far above the limit of a block, so later sums cannot wrap. */
@@ -224,7 +233,8 @@ static void refuse_strangers(config *c, const model_type *type)
     }
 }
 
-bool geometry_of_config(geometry *g, const char *path, const model_type *type, value_type kv_type)
+static bool geometry_of_config(geometry *g, const char *path, const model_type *type,
+                               value_type kv_type)
 {
     config c;
     type = !config_open(&c, path) ? NULL : type != NULL ? type : own_type(&c);
@@ -250,17 +260,109 @@ bool geometry_of_config(geometry *g, const char *path, const model_type *type, v
     return !c.has_failed;
 }
 
-bool geometry_of_preset(geometry *g, const model *m, value_type kv_type)
+static bool geometry_of_preset(geometry *g, const model *m, value_type kv_type)
 {
-    const value_type own = m->element_size == 1 ? FP8 : BF16;
+    const value_type own = m->element_size == 1 ? FP8 : m->element_size == 2 ? BF16 : OPAQUE;
     if (own == FP8 && kv_type != OWN_TYPE && kv_type != FP8) {
         complain("--kv-type: the preset %s is in FP8", m->name);
         return false;
     }
-    *g = (geometry){.name = m->name, .block_tokens = m->page_tokens};
-    add_part(g,
-             (cache_part){"attention", m->layers, m->planes_per_layer,
-                          .type = kv_type != OWN_TYPE ? kv_type : own},
-             m->heads * m->head_size);
+    *g = (geometry){.name = m->name, .block_tokens = m->page_tokens, .is_preset = true};
+    const value_type type = kv_type != OWN_TYPE ? kv_type : own;
+    add_part(g, (cache_part){"attention", m->layers, m->planes_per_layer, .type = type},
+             type == OPAQUE ? model_row_bytes(m) : m->heads * m->head_size);
     return true;
+}
+
+/* A preset for one rank's share stands for the whole model, unless the share was typed. */
+static int read_preset(geometry *g, unsigned preset, const char *typed,
+                       const model_options *options)
+{
+    if (options->type != UINT_MAX) {
+        complain("--model-type needs a config.json, and %s is a preset", typed);
+        return EXIT_USAGE;
+    }
+    if (options->kv_type != OWN_TYPE && options->given.element_size != 0) {
+        complain("give either --kv-type or --element-size");
+        return EXIT_USAGE;
+    }
+    static char name[32];
+    model m = preset_with(preset, &(model){0});
+    const char *share = strstr(m.name, "-tp");
+    if (share != NULL && strcasestr(typed, share + 1) == NULL) {
+        m.heads *= strtoul(share + strlen("-tp"), NULL, 10);
+        snprintf(name, sizeof name, "%.*s", (int)(share - m.name), m.name);
+        m.name = name;
+    }
+    m = model_with(m, &options->given);
+    return geometry_of_preset(g, &m, options->kv_type) ? EXIT_SUCCESS : EXIT_USAGE;
+}
+
+static int read_config(geometry *g, const model_options *options)
+{
+    const model *m = &options->given;
+    if ((m->layers | m->heads | m->head_size | m->element_size | m->planes_per_layer) != 0) {
+        complain("--layers and the other dimensions change a preset, not a config.json");
+        return EXIT_USAGE;
+    }
+    return geometry_of_config(g, options->path.name, model_type_at(options->type), options->kv_type)
+               ? EXIT_SUCCESS
+               : EXIT_FAILURE;
+}
+
+int geometry_read(geometry *g, const model_options *options)
+{
+    const char *typed = options->path.name;
+    if (typed == NULL) {
+        return read_preset(g, 0, preset_name(0), options);
+    }
+    if (access(typed, F_OK) == 0 || errno != ENOENT) {
+        return read_config(g, options);
+    }
+    for (unsigned i = 0; preset_name(i) != NULL; i++) {
+        if (is_preset(kvf_text_of(typed), i)) {
+            return read_preset(g, i, typed, options);
+        }
+    }
+    complain("'%s' is no file or folder, and no preset of kvferry bench --help; download the "
+             "model's config.json",
+             typed);
+    return EXIT_FAILURE;
+}
+
+const char *part_type_name(const cache_part *part)
+{
+    return part->type != OPAQUE ? value_type_name(part->type) : "bytes";
+}
+
+kvf_packing part_packing(const cache_part *part)
+{
+    return part->type == BF16   ? KVF_PACKING_BF16
+           : part->type == FP16 ? KVF_PACKING_FP16
+           : part->type == FP8  ? KVF_PACKING_FP8
+                                : KVF_PACKING_NONE;
+}
+
+kvf_group_desc part_group(const cache_part *part, uint64_t tokens)
+{
+    const uint32_t count = (uint32_t)(part->layers * part->planes_per_layer);
+    kvf_plane *planes = allocate(count, sizeof *planes);
+    for (uint32_t i = 0; i < count; i++) {
+        planes[i].segment_bytes = part->plane_bytes * (part->is_state ? 1 : tokens);
+    }
+    return (kvf_group_desc){.planes = planes, .plane_count = count, .packed = part_packing(part)};
+}
+
+kvf_status measure_part(const cache_part *part, uint64_t tokens, uint64_t bytes[ENCODINGS])
+{
+    const kvf_group_desc group = part_group(part, tokens);
+    kvf_schema schema;
+    const kvf_status status = kvf_schema_make(&schema, &group, (kvf_bytes){0}, 0);
+    if (status == KVF_OK) {
+        bytes[RAW] = schema.raw_bytes;
+        bytes[PACKED] = smaller(kvf_nominal_bytes(&schema), schema.raw_bytes);
+    }
+    kvf_schema_free(&schema);
+    free((void *)group.planes);
+    return status;
 }

@@ -132,6 +132,11 @@ def test_sizes_stop_where_overlapping_requests_keep_the_best_out_of_reach(kvferr
     [
         (["--model", "meta-llama/Llama-3.1-8B-Instruct"], BLOCK, "bf16"),
         (["--model=deepseek-v3-fp8", "--block-tokens=64"], 61 * 656 * 64, "fp8"),
+        (["--model=llama-3.1-70b"], 512 * 320 << 10, "bf16"),
+        (["--model=llama-3.1-70b-tp8"], 512 * 40 << 10, "bf16"),
+        (["--model=llama-3.1-70b", "--layers=40"], 512 * 160 << 10, "bf16"),
+        (["--model=llama-3.1-70b", "--heads=2"], 512 * 80 << 10, "bf16"),
+        (["--model=qwen3-32b", "--kv-type=fp8"], 512 * 128 << 10, "fp8"),
         (["--layers=3", "--heads=5", "--element-size=4"], 3 * 2 * 5 * 128 * 4 * 512, "none"),
     ],
 )
@@ -209,6 +214,11 @@ def test_a_huge_file_that_is_not_text_is_refused_at_its_start(kvferry):
         (["trace", "--memory=64"], 2, "--memory: 64 B must hold from 1 to"),
         (["trace", "--memory=1G,lots"], 2, "--memory: 'lots' is not a size"),
         (["trace", "--calls=put"], 2, "'put' is not one of lookup, get, lease, vllm"),
+        (["trace", "--model=org/new"], 1, "'org/new' is no file or folder"),
+        (["trace", "--model=."], 1, "./config.json: No such file"),
+        (["trace", "--model=.", "--layers=2"], 2, "change a preset, not a config.json"),
+        (["trace", "--model-type=llama"], 2, "--model-type needs a config.json"),
+        (["trace", "--kv-type=fp8", "--element-size=2"], 2, "either --kv-type or --element-size"),
         (["trace", "--block-tokens=65536"], 2, "with this model and --block-tokens"),
     ],
 )

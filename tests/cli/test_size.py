@@ -83,6 +83,22 @@ def test_a_config_agrees_with_its_preset(kvferry, size, config, kv_type, presets
     assert token_bytes(size(config, "--kv-type", kv_type)) == [token_bytes(r)[0] for r in results]
 
 
+@pytest.mark.parametrize("config", [LLAMA, SPARSE, QWEN_NEXT, GEMMA], ids=lambda c: c["model_type"])
+@pytest.mark.parametrize("model", [".", "config.json"])
+def test_simulate_holds_as_many_blocks_as_size_counts(kvferry, size, config, model):
+    """LRU hits a loop of blocks only if all of them fit."""
+    flags = ["--memory=4GiB", "--block-tokens=512"]
+    (row,) = size(config, *flags)["rows"]
+    for encoding in ("raw", "packed"):
+        fitting = row[f"{encoding}_tokens"] // 512
+        for count, rate in ((fitting - 1, 0.5), (fitting + 2, 0)):
+            loop = "".join(f'{{"hash_ids": [{i}]}}\n' for i in range(count))
+            (kvferry.folder / "trace").write_text(2 * loop)
+            (found,) = kvferry.json("simulate", "trace", "--model", model, *flags)["rows"]
+            assert found["raw_blocks"] == row["raw_tokens"] // 512
+            assert found[f"{encoding}_lru"] == rate
+
+
 def test_a_prompt_needs_only_its_last_window(kvferry, size):
     result = size(GEMMA, "--memory", "1TiB", "--prompt-tokens", "8192")
     assert token_bytes(result) == [5 * 4096, 29 * 4096]
