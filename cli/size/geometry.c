@@ -324,7 +324,7 @@ int geometry_read(geometry *g, const model_options *options)
             return read_preset(g, i, typed, options);
         }
     }
-    complain("'%s' is no file or folder, and no preset of kvferry bench --help; download the "
+    complain("'%s' is no file or folder, nor a preset that --help lists; give the path of the "
              "model's config.json",
              typed);
     return EXIT_FAILURE;

@@ -125,7 +125,8 @@ int size_command(int argc, char **argv)
     model_options options = NO_MODEL_OPTIONS;
     bool as_json = false;
     const flag flags[] = {
-        {"MODEL", "a Hugging Face config.json, its folder, or a preset", .path = &options.path},
+        {"MODEL", "a config.json, its folder, or a preset; omit -tpN for all ranks",
+         .path = &options.path, .choices = preset_name},
         {"--memory", "sizes of a tier (64GiB, 256GiB, 1TiB)", .sizes = &s.memory, .least = 1,
          .most = MIB * GIB},
         {"--block-tokens", "tokens in a block (as is usual for the model)",

@@ -6,7 +6,8 @@ import pytest
 def test_version_and_help(kvferry):
     assert kvferry("--version").stdout == f"kvferry {kvferry.json('info')['version']}\n"
     assert "bench" in kvferry("--help").stdout
-    assert "llama-3.1-8b" in kvferry("bench", "--help").stdout
+    for command in ("bench", "size", "simulate"):
+        assert "llama-3.1-8b, llama-3.1-70b-tp8" in kvferry(command, "--help").stdout
     assert "--json" in kvferry("info", "-h").stdout
 
 

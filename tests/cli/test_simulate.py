@@ -146,6 +146,12 @@ def test_the_model_decides_the_size_of_a_block(kvferry, flags, block_bytes, pack
     assert result["rows"][0]["raw_blocks"] == (1 << 30) // block_bytes
 
 
+def test_the_help_names_the_defaults(kvferry):
+    text = kvferry("simulate", "--help").stdout
+    assert f"preset ({kvferry.json('simulate', save(kvferry, CLEAN))['model']})" in text
+    assert "calls (lookup)" in text
+
+
 def with_ids(spell):
     return as_lines([[spell(one) for one in ids] for ids in SMALL])
 
