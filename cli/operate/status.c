@@ -139,8 +139,13 @@ static void print_totals(const snapshot *now)
 {
     const uint64_t *v = now->values;
     const hit_rate rate = hit_rate_of(v, has_tokens(v));
-    printf("hit rate   %s of %" PRIu64 " %s; about %s with twice the host memory\n",
-           format_percent(rate.now).text, rate.asked, rate.unit, format_percent(rate.doubled).text);
+    if (rate.asked == 0) {
+        puts("hit rate   nothing has been looked up yet");
+    } else {
+        printf("hit rate   %s of %" PRIu64 " %s; about %s with twice the host memory\n",
+               format_percent(rate.now).text, rate.asked, rate.unit,
+               format_percent(rate.doubled).text);
+    }
     print_latencies(v);
     printf("packing    %s\n", format_packing(v).text);
     printf("blocks     %" PRIu64 " leased, %" PRIu64 " waiting to be written\n",
@@ -160,9 +165,15 @@ static void print_change(const snapshot *now, const snapshot *before)
     }
     const double ns = (double)(now->taken_at - before->taken_at);
     const hit_rate rate = hit_rate_of(v, has_tokens(now->values));
-    printf("just now   hit rate %s of %" PRIu64 " %s, gets %.2f GB/s, puts %.2f GB/s\n",
-           format_percent(rate.now).text, rate.asked, rate.unit,
-           (double)v[KVF_STAT_HOST_READ_BYTES] / ns, (double)v[KVF_STAT_PUT_STORED_BYTES] / ns);
+    printf("just now   ");
+    if (rate.asked == 0) {
+        printf("no lookups");
+    } else {
+        printf("hit rate %s of %" PRIu64 " %s", format_percent(rate.now).text, rate.asked,
+               rate.unit);
+    }
+    printf(", gets %.2f GB/s, puts %.2f GB/s\n", (double)v[KVF_STAT_HOST_READ_BYTES] / ns,
+           (double)v[KVF_STAT_PUT_STORED_BYTES] / ns);
 }
 
 /* Names come last in a row, since they may be long. */
@@ -197,8 +208,11 @@ static void print_text(const snapshot *now, const snapshot *before, const char *
 {
     char path[4 * sizeof(struct sockaddr_un)];
     kvf_escape(path, sizeof path, kvf_text_of(socket));
-    printf("The daemon at %s evicts by %s.\n\n", path,
-           eviction_name(now->settings.eviction == KVF_EVICTION_LRU));
+    printf("The daemon at %s ", path);
+    if (now->process > 0) { /* one in another container may have no id here */
+        printf("is process %" PRId64 ", and ", now->process);
+    }
+    printf("evicts by %s.\n\n", eviction_name(now->settings.eviction == KVF_EVICTION_LRU));
     print_tiers(now);
     putchar('\n');
     print_totals(now);

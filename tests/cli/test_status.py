@@ -32,6 +32,8 @@ def test_a_new_daemon_has_no_rates_and_no_users(start):
     assert [status[name] for name in ("hit_rate", "packing", "server")] == [None] * 3
     assert status["namespaces"] == status["clients"] == []
     text = daemon("status").stdout
+    assert f"{daemon.socket} is process {daemon.process.pid}, and evicts by density." in text
+    assert "hit rate   nothing has been looked up yet\n" in text
     assert "No client is connected" in text
     assert not re.search(r"nan|^(disk|remote|server)", text, re.M)
 
@@ -112,7 +114,7 @@ def test_watching_shows_changes_and_outlasts_a_restart(start, kvferry):
     daemon = start()
     with kvferry.launch("status", "--interval", "20ms", "--socket", daemon.socket) as watcher:
         try:
-            assert shows(watcher, "just now")
+            assert shows(watcher, "just now   no lookups, gets 0.00 GB/s")
             with daemon.shelf() as shelf:
                 shelf.put(KEYS[:4])
                 shelf.lookup(KEYS)
