@@ -176,9 +176,9 @@ INLINE void move_unpacked(const ThreadGroup &threads, const kvf_shape &shape,
     };
     if ((block.item | block.bytes | shape.segment_bytes | shape.segment_stride) % 16 != 0) {
         for (uint32_t byte = threads.thread; byte < block.bytes; byte += thread_group_size) {
-            uint8_t &near = *threads.bytes(16 * swizzle(byte / 16) + byte % 16);
-            uint8_t &far = *reinterpret_cast<uint8_t *>(address(byte));
-            (scatter ? far : near) = scatter ? near : far;
+            uint8_t &buffered = *threads.bytes(16 * swizzle(byte / 16) + byte % 16);
+            uint8_t &global = *reinterpret_cast<uint8_t *>(address(byte));
+            (scatter ? global : buffered) = scatter ? buffered : global;
         }
         return;
     }
@@ -188,11 +188,11 @@ INLINE void move_unpacked(const ThreadGroup &threads, const kvf_shape &shape,
     for (uint32_t i = 0; i < rounds; i++) {
         const uint32_t vector = threads.thread + i * thread_group_size;
         if (vector < block.bytes / 16) {
-            uint4 *far = reinterpret_cast<uint4 *>(address(16 * vector));
+            uint4 *global = reinterpret_cast<uint4 *>(address(16 * vector));
             if (scatter) {
-                __stcs(far, threads.shared.buffer[swizzle(vector)]);
+                __stcs(global, threads.shared.buffer[swizzle(vector)]);
             } else {
-                held[i] = __ldcs(far);
+                held[i] = __ldcs(global);
             }
         }
     }
@@ -210,7 +210,7 @@ template <bool store>
 INLINE void move_packed(const ThreadGroup &threads, uint64_t address, uint32_t at, uint32_t bytes)
 {
     constexpr uint32_t rounds = 4; // no head is longer than that, less a line
-    uint4 *near = threads.shared.buffer + at / 16, *far = reinterpret_cast<uint4 *>(address);
+    uint4 *buffered = threads.shared.buffer + at / 16, *global = reinterpret_cast<uint4 *>(address);
     const uint32_t first = threads.thread - uint32_t(address) % 128 / 16;
     uint4 held[rounds];
 #pragma unroll
@@ -218,9 +218,9 @@ INLINE void move_packed(const ThreadGroup &threads, uint64_t address, uint32_t a
         const uint32_t vector = first + i * thread_group_size;
         if (vector < bytes / 16) {
             if (store) {
-                __stcs(far + vector, near[vector]);
+                __stcs(global + vector, buffered[vector]);
             } else {
-                held[i] = __ldcs(far + vector);
+                held[i] = __ldcs(global + vector);
             }
         }
     }
@@ -228,7 +228,7 @@ INLINE void move_packed(const ThreadGroup &threads, uint64_t address, uint32_t a
     for (uint32_t i = 0; i < rounds && !store; i++) {
         const uint32_t vector = first + i * thread_group_size;
         if (vector < bytes / 16) {
-            near[vector] = held[i];
+            buffered[vector] = held[i];
         }
     }
 }
