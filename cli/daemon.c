@@ -7,8 +7,8 @@
 const char *socket_of(path_value *given)
 {
     if (given->name == NULL) {
-        snprintf(given->room, sizeof given->room, "/tmp/kvferry-%u.sock", geteuid());
-        given->name = given->room;
+        snprintf(given->buffer, sizeof given->buffer, "/tmp/kvferry-%u.sock", geteuid());
+        given->name = given->buffer;
     }
     return given->name;
 }

@@ -119,8 +119,8 @@ static bool read_path(const flag *f, const char *value)
         complain("%s is given twice: '%s' and '%s'", f->name, f->path->name, value);
         return false;
     }
-    const char *why = kvf_parse_path(value, f->path->room);
-    f->path->name = f->path->room;
+    const char *why = kvf_parse_path(value, f->path->buffer);
+    f->path->name = f->path->buffer;
     return why == NULL || refuse(f, kvf_text_of(value), "the name of a file", why);
 }
 

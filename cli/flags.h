@@ -9,7 +9,7 @@ typedef const char *(*choice_names)(unsigned choice);
 
 typedef struct path_value {
     const char *name; /* NULL: not given */
-    char room[PATH_MAX];
+    char buffer[PATH_MAX];
 } path_value;
 
 typedef struct path_list {

@@ -111,7 +111,8 @@ static bool run_memcpy_loop(bench *b, const request *r, const method *m, result 
 static bool run_batch_call(bench *b, const request *r, const method *m, result *timed)
 {
     (void)m;
-    /* Kept between calls, as an engine would keep them. There is slack for cuts at seams. */
+    /* Kept between calls, as an engine would keep them. There is slack for the pieces that are cut
+     * at registration boundaries. */
     static uint64_t dsts[2 * BATCH_ENTRIES];
     static uint64_t srcs[2 * BATCH_ENTRIES];
     static size_t sizes[2 * BATCH_ENTRIES];

@@ -167,9 +167,9 @@ static bool read_lines(reader *r, gzFile file)
         return refuse(r, "%s", strerror(errno));
     }
     char *line = NULL;
-    size_t room = 0;
+    size_t capacity = 0;
     bool read = true;
-    for (ssize_t bytes; read && (bytes = getline(&line, &room, lines)) > 0; r->line_number++) {
+    for (ssize_t bytes; read && (bytes = getline(&line, &capacity, lines)) > 0; r->line_number++) {
         read = (line[bytes - 1] == '\n' || is_sound(r, file)) &&
                read_line(r, (kvf_text){line, line + bytes});
     }

@@ -42,7 +42,7 @@ static const char *device_route_declines(const kvf_facts *facts, kvf_route route
     return !has(facts, KVF_HOST)     ? "neither side is on the host"
            : facts->slow_pieces == 0 ? "the ids or bases of the host side are on the device"
            : facts->device_ids && facts->dst == KVF_HOST
-               ? "a store through the ring needs all ids on the host"
+               ? "an offload through the ring needs all ids on the host"
                : NULL;
 }
 

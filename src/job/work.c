@@ -251,7 +251,7 @@ void kvf_work_cancel(kvf_work *work, uint32_t end_chunk)
     work->end_chunk = end_chunk;
 }
 
-static kvf_status make_twin(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
+static kvf_status make_resolved_request(kvf_work *work, const uint64_t id_lists[KVF_SIDES])
 {
     work->resolved = *work->request;
     work->request = &work->resolved;
@@ -293,7 +293,7 @@ kvf_status kvf_work_create(kvf_job *job, const kvf_work_executor *executor,
     work->executor.workers =
         (uint32_t)kvf_min(executor->workers, kvf_divide_up(open_bytes, work->task_bytes));
     if (kvf_request_has_device_ids(request)) {
-        KVF_TRY(make_twin(work, id_lists));
+        KVF_TRY(make_resolved_request(work, id_lists));
     }
     kvf_chunker_init(&work->chunks, work->request, kvf_chunk_whole(request),
                      work->ring.chunk_bytes);

@@ -18,9 +18,9 @@ kvf_status kvf_cache_begin_put(kvf_cache *cache, const kvf_call *call, kvf_id *i
 static unsigned checks_due(const kvf_entry *entry, const kvf_put *put)
 {
     bool is_due = put->waits && (entry->puts & (entry->puts - 1)) == 0;
-    bool is_doubted = is_due || entry->read_errors > 0;
+    bool needs_revalidation = is_due || entry->read_errors > 0;
     return (is_due ? KVF_VERIFY_REMOTE : 0) |
-           (is_doubted && kvf_state(entry, KVF_ON_DISK) == KVF_READY ? KVF_VERIFY_DISK : 0);
+           (needs_revalidation && kvf_state(entry, KVF_ON_DISK) == KVF_READY ? KVF_VERIFY_DISK : 0);
 }
 
 static void queue_for_lower_tiers(kvf_cache *cache, const kvf_put *put, kvf_id id)

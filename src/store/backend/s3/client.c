@@ -188,7 +188,7 @@ static kvf_status drive(call *self)
         }
         if (kvf_now() >= deadline) {
             client->is_up = false;
-            client->is_silent = true;
+            client->has_timed_out = true;
             return kvf_fail(KVF_ERROR_UNAVAILABLE, "it has timed out");
         }
         start_what_is_due(self);
@@ -224,7 +224,7 @@ kvf_status kvf_s3_run(kvf_s3_client *client, kvf_s3_request *requests, uint32_t 
         requests[i].outcome = KVF_FAILED;
     }
     return count == 0 ? KVF_OK
-           : client->is_silent
+           : client->has_timed_out
                ? kvf_fail(KVF_ERROR_UNAVAILABLE, "it has timed out, and is not back")
                : run(client, requests, count);
 }
@@ -241,9 +241,9 @@ static kvf_status probe(kvf_s3_client *client)
 static void look_for_server(void *state)
 {
     kvf_s3_client *client = state;
-    if ((client->is_silent || !client->is_up) && !client->is_aborted) {
+    if ((client->has_timed_out || !client->is_up) && !client->is_aborted) {
         int64_t deadline = kvf_deadline(client->timeout_ns);
-        client->is_silent = probe(client) != KVF_OK && kvf_now() >= deadline;
+        client->has_timed_out = probe(client) != KVF_OK && kvf_now() >= deadline;
     }
 }
 

@@ -16,7 +16,7 @@ typedef struct kvf_s3_client {
     int64_t timeout_ns;
     kvf_interrupt interrupt; /* of the opening */
 
-    _Atomic bool is_up, is_silent, is_aborted;
+    _Atomic bool is_up, has_timed_out, is_aborted;
     _Atomic int64_t server_time; /* less kvf_now */
     _Atomic int64_t doubt_until; /* a write that had no reply may land until then */
 

@@ -104,9 +104,11 @@ kvf_status kvf_cluster_check(kvf_cluster *cluster, uint32_t node, bool writes)
         return kvf_fail(KVF_ERROR_UNAVAILABLE, "the store is closing");
     }
     pthread_mutex_lock(&cluster->lock);
-    bool silent = cluster->nodes[node]->silent || (writes && cluster->nodes[node]->stalls_writes);
+    bool timed_out =
+        cluster->nodes[node]->timed_out || (writes && cluster->nodes[node]->stalls_writes);
     pthread_mutex_unlock(&cluster->lock);
-    return silent ? kvf_fail(KVF_ERROR_UNAVAILABLE, "it has not answered since a timeout") : KVF_OK;
+    return timed_out ? kvf_fail(KVF_ERROR_UNAVAILABLE, "it has not answered since a timeout")
+                     : KVF_OK;
 }
 
 static void ask_for_refresh(kvf_cluster *cluster, bool timed_out)
@@ -126,7 +128,7 @@ void kvf_cluster_note_failure(kvf_cluster *cluster, uint32_t node, bool timed_ou
         cluster->nodes[node]->failed = true;
         survey_owners(cluster);
     }
-    cluster->nodes[node]->silent |= timed_out;
+    cluster->nodes[node]->timed_out |= timed_out;
     ask_for_refresh(cluster, timed_out);
     pthread_mutex_unlock(&cluster->lock);
 }
@@ -146,8 +148,8 @@ void kvf_cluster_credit(kvf_cluster *cluster, uint32_t node)
         return;
     }
     pthread_mutex_lock(&cluster->lock);
-    /* Only the keeper ends a silence, and it visits the nodes that have failed. */
-    cluster->nodes[node]->failed = cluster->nodes[node]->silent;
+    /* Only the cluster's thread clears `timed_out`, and it visits the nodes that have failed. */
+    cluster->nodes[node]->failed = cluster->nodes[node]->timed_out;
     survey_owners(cluster);
     pthread_mutex_unlock(&cluster->lock);
 }
@@ -197,7 +199,7 @@ static kvf_status consult(kvf_cluster *cluster, uint32_t node)
     kvf_connection_close(&connection);
     pthread_mutex_lock(&cluster->lock);
     cluster->nodes[node]->failed = status != KVF_OK;
-    cluster->nodes[node]->silent = connection.socket.timed_out;
+    cluster->nodes[node]->timed_out = connection.socket.timed_out;
     cluster->nodes[node]->stalls_writes = false;
     survey_owners(cluster);
     pthread_mutex_unlock(&cluster->lock);
@@ -237,7 +239,7 @@ static void refresh(kvf_cluster *cluster, uint32_t round)
         }
         if (answered && !owns_slots(cluster, node)) {
             /* A redirection may lead there again. */
-            cluster->nodes[node]->silent = cluster->nodes[node]->stalls_writes = false;
+            cluster->nodes[node]->timed_out = cluster->nodes[node]->stalls_writes = false;
         } else if (!consult_unlocked(cluster, node)) {
             cluster->stale = true;
         }
@@ -249,7 +251,7 @@ kvf_status kvf_cluster_find_primaries(kvf_cluster *cluster, kvf_node_set *primar
     kvf_status status = kvf_fail(KVF_ERROR_UNAVAILABLE, "no server has answered since a timeout");
     pthread_mutex_lock(&cluster->lock);
     for (uint32_t node = 0; node < cluster->node_count && status != KVF_OK; node++) {
-        if (!cluster->nodes[node]->silent && consult_unlocked(cluster, node)) {
+        if (!cluster->nodes[node]->timed_out && consult_unlocked(cluster, node)) {
             status = KVF_OK;
         }
     }

@@ -1,6 +1,6 @@
 /* The servers, and which one owns each hash slot. A single server owns them all. A thread asks for
- * the map again after a failure or a redirection, and finds out when a silent server is back, so
- * that no caller has to wait for one twice. */
+ * the map again after a failure or a redirection, and finds out when a server that timed out is
+ * back, so that no caller has to wait for one twice. */
 #ifndef KVF_STORE_BACKEND_VALKEY_CLUSTER_H
 #define KVF_STORE_BACKEND_VALKEY_CLUSTER_H
 
@@ -13,7 +13,7 @@
 typedef struct kvf_node {
     kvf_endpoint endpoint; /* never changes */
     bool failed;           /* at the latest contact */
-    bool silent;           /* by a timeout */
+    bool timed_out;        /* and has not answered since */
     bool stalls_writes;    /* one has timed out, which says nothing about reads */
 } kvf_node;
 
