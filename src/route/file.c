@@ -58,11 +58,13 @@ static kvf_status choose_back_end(kvf_job *job, uint32_t alignment)
 {
     kvf_io wanted = job->options.io;
     job->io = KVF_IO_THREADS;
-    if (wanted == KVF_IO_URING && kvf_request_is_packed(&job->request)) {
-        return kvf_fail(KVF_ERROR_UNAVAILABLE,
-                        "options.io is io_uring, but a copy with a packed pool needs threads");
+    if (kvf_request_is_packed(&job->request)) {
+        return wanted == KVF_IO_URING
+                   ? kvf_fail(KVF_ERROR_UNAVAILABLE,
+                              "options.io is io_uring, but a copy with a packed pool needs threads")
+                   : KVF_OK;
     }
-    if (wanted == KVF_IO_THREADS || kvf_request_is_packed(&job->request) ||
+    if (wanted == KVF_IO_THREADS ||
         (wanted != KVF_IO_URING && !suits_uring(&job->request, alignment))) {
         return KVF_OK;
     }

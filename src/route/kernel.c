@@ -187,8 +187,7 @@ static uint64_t counters_of(const kvf_submit_state *submit)
 static void deal_tiles(const kvf_submit_state *submit, const kvf_stage *stage,
                        kvf_kernel_args *args, uint32_t blocks)
 {
-    if (kvf_request_is_packed(stage->request) || stage->request->slow != KVF_DST ||
-        !crosses_link(submit, stage)) {
+    if (stage->request->slow != KVF_DST || !crosses_link(submit, stage)) {
         return;
     }
     uint64_t tiles = kvf_divide_up(args->pieces, args->tile_pieces);
@@ -261,10 +260,13 @@ kvf_status kvf_kernel_enqueue(const kvf_submit_state *submit, const kvf_stage *s
             left -= gather_planes(submit, stage, plane, taken, &launch);
             uint64_t most =
                 choose_thread_blocks(submit, stage, plane, launch.args.contiguous_bytes);
-            uint32_t blocks = kvf_request_is_packed(stage->request)
-                                  ? cut_into_codec_blocks(&launch.args, stage, plane, most)
-                                  : cut_into_pieces(&launch.args, most);
-            deal_tiles(submit, stage, &launch.args, blocks);
+            uint32_t blocks = 0;
+            if (kvf_request_is_packed(stage->request)) {
+                blocks = cut_into_codec_blocks(&launch.args, stage, plane, most);
+            } else {
+                blocks = cut_into_pieces(&launch.args, most);
+                deal_tiles(submit, stage, &launch.args, blocks);
+            }
             apply_flags(submit, &launch.args, left == 0 ? flags : 0);
             KVF_TRY(device->accel->ops->launch(device->accel, device->ordinal, &launch, blocks,
                                                stream));
