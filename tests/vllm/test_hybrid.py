@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engine import BLOCK, BLOCK_BYTES, prompt, write_model
+from engine import BLOCK, BLOCK_BYTES, host, prompt, write_model
 
 KINDS = {"window": {"fake_window": 4 * BLOCK}, "mamba": {"fake_mamba": True}}
 
@@ -35,6 +35,19 @@ def test_another_engine_restores_from_a_server(hybrid, valkey, patient):
     first.hits(prompt("a", 20))
     first.stop()
     assert hybrid({"remote": valkey.url}).hits(prompt("a", 20)) == 20
+
+
+def test_a_request_goes_on_after_a_prefetch_that_reads_nothing(hybrid, disk):
+    """Its next blocks are on a disk of unknown speed, and no window or state follows them."""
+    engine = hybrid(disk | {"always_load": False} | host(40))
+    engine.hits(prompt("a", 8))
+    engine.hits(prompt("a", 20))
+    for other in range(30):
+        engine.hits(prompt("a", 8))
+        engine.hits(prompt(other, 4))
+        engine.store.flush()
+    assert engine.store.counters()["disk_read_bytes_per_second"] == 0
+    assert engine.hits(prompt("a", 14) + prompt("b", 3)) == 8
 
 
 def test_random_traffic_in_a_small_tier_reads_only_right_bytes(hybrid, slow_streams):

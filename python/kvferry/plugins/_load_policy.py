@@ -35,7 +35,7 @@ class LoadPolicy:
         self._store, self._prefill = store, prefill
         self._accepted: Counter[str] = Counter()  # bytes that the store has not been asked for yet
         self._prefetch: Lease | None = None
-        self._prefetch_owner: object = None
+        self._prefetch_owner: object = None  # the last
         self._prefetch_start = 0.0
 
     def count_worth_loading(self, blocks: Blocks) -> int | None:
@@ -49,19 +49,24 @@ class LoadPolicy:
         for tier in lower:
             read = np.cumsum(tiers == tier) * blocks.stored_bytes
             backlog = self._accepted[tier]
-            if self._prefetch_owner is not blocks.owner:
+            if not self._prefetches_for(blocks.owner):
                 backlog += counters[f"{tier}_read_backlog_bytes"]
             speed = counters[f"{tier}_read_bytes_per_second"]
             is_unknown |= not speed
             gains = gains - np.where(read, (read + backlog) / max(speed, 1), 0)
         count = len(gains) - int(np.argmax(np.append(0, gains)[::-1]))
         is_idle = not any(counters[f"{tier}_read_backlog_bytes"] for tier in lower)
-        if count < len(gains) and is_idle and self._prefetch is None:
+        # A prefetch may read nothing, and its request must not go on to wait for another.
+        is_free = self._prefetch is None and self._prefetch_owner is not blocks.owner
+        if count < len(gains) and is_idle and is_free:
             self._start_prefetch(blocks, count)
-        if is_unknown and self._prefetch_owner is blocks.owner:
+        if is_unknown and self._prefetches_for(blocks.owner):
             waited = time.monotonic() - self._prefetch_start
             return None if waited < _PATIENCE * saved[-1] else count
         return count
+
+    def _prefetches_for(self, owner: object) -> bool:
+        return self._prefetch is not None and self._prefetch_owner is owner
 
     def _start_prefetch(self, blocks: Blocks, first: int) -> None:
         """It measures the tier again, and the next request finds the blocks in host memory."""
@@ -78,4 +83,4 @@ class LoadPolicy:
         self._accepted.clear()
         if self._prefetch is not None and self._prefetch.done:
             self._prefetch.release()
-            self._prefetch = self._prefetch_owner = None
+            self._prefetch = None
