@@ -270,10 +270,11 @@ MLA = {
     ("config", "flags", "groups"),
     [
         ({"num_hidden_layers": 4, "fake_window": 4 * BLOCK}, {"pipeline_parallel_size": 2}, 4),
+        ({"fake_window": 4 * BLOCK}, {"pipeline_parallel_size": 2}, 2),
         ({}, {"tensor_parallel_size": 2}, 2),
         (MLA, {"tensor_parallel_size": 2}, 1),
     ],
-    ids=["pipeline stages with windows", "tensor shards", "MLA is stored once"],
+    ids=["stages with windows", "stages that lack a group", "tensor shards", "MLA is stored once"],
 )
 def test_ranks_in_their_own_processes_share_one_store(socket, start, model, config, flags, groups):
     write_model(model, **config)

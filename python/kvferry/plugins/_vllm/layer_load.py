@@ -15,7 +15,7 @@ class Layers:
 
     def __init__(self, names: Sequence[str], refs: Sequence[Any]) -> None:
         tensors = len({ref.tensor_idx for ref in refs})
-        is_regular = tensors == len(refs) and tensors % len(names) == 0
+        is_regular = bool(names) and tensors == len(refs) and tensors % len(names) == 0
         self.silent = set(names)  # so far; some never ask, such as a sparse attention's indexer
         self.plane_count = tensors
         self.planes_each = tensors // len(names) if is_regular else tensors
