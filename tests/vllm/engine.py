@@ -52,7 +52,7 @@ class Engine:
             settings = settings if sized else settings | {"host_bytes": 256 * BLOCK_BYTES}
             # A test has no daemon unless it asks for one, and a fake's speed means nothing.
             settings = {"shared": False, "always_load": True} | settings
-        transfer = {"kv_connector": connector, "kv_role": "kv_both"}
+        transfer = {"kv_connector": connector, "kv_role": flags.pop("role", "kv_both")}
         defaults = {
             "skip_tokenizer_init": True,
             "enforce_eager": True,

@@ -67,6 +67,11 @@ def test_a_hit_on_disk_never_holds_up_a_step(start, disk):
     assert not answers_in_one_step(start(disk, async_scheduling=False), prompt("a", 12))
 
 
+def test_a_producer_loads_before_the_step(start):
+    """vLLM may preempt its request while the step runs, and then overlooks a failed load."""
+    assert not answers_in_one_step(stored(start, role="kv_producer"), prompt("a", 12))
+
+
 def test_a_layer_that_never_asks_is_loaded_before_the_pass(start, slow_streams, monkeypatch):
     monkeypatch.setattr("fake_worker.FakeWorker.silent_layers", ["model.layers.0.attn"])
     engine = stored(start)

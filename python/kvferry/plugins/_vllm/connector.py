@@ -15,7 +15,7 @@ from vllm.v1.kv_offload.base import OffloadingSpec
 
 from kvferry._context import Context
 from kvferry._errors import InvalidError
-from kvferry.plugins._vllm import layer_policy, metrics, settings
+from kvferry.plugins._vllm import layer_policy, metrics, settings, store_delay
 from kvferry.plugins._vllm.layout import SPANS_MACHINES
 from kvferry.plugins._vllm.manager import StoreManager
 from kvferry.plugins._vllm.steps import StepTimer
@@ -120,6 +120,7 @@ class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
         )
         self._timer: StepTimer | None = None
         self._layer_policy: layer_policy.LayerPolicy | None = None
+        self._store_delay: store_delay.StoreDelay | None = None
         self._own_context: Context | None = None
         if role == KVConnectorRole.WORKER:
             self.connector_worker.spec.engine = self._engine
@@ -133,6 +134,8 @@ class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
             if chosen.by_layer and layer_policy.is_possible(vllm_config, kv_cache_config):
                 policy = layer_policy.LayerPolicy(vllm_config, self.scheduler, manager.prefill)
                 self._layer_policy, manager.on_host_hit = policy, policy.consider
+            if store_delay.is_possible(vllm_config, self.scheduler.config.kv_group_configs):
+                self._store_delay = store_delay.StoreDelay(manager.request_of)
             # vLLM's default fails the request. Its scheduler reads this after making the connector.
             vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
@@ -203,6 +206,10 @@ class KvferryConnector(OffloadingConnector):  # type: ignore[misc]
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         if self._timer:
             self._timer.schedule(scheduler_output)
+        if self._store_delay:
+            # A failed load drops the stores that were planned by then, so these cannot wait.
+            is_loading = self._layer_policy and self._layer_policy.is_loading
+            scheduler_output = self._store_delay.apply(scheduler_output, not is_loading)
         theirs = super().build_connector_meta(scheduler_output)
         if self._layer_policy:
             self._layer_policy.end_step(theirs.load_jobs)

@@ -6,7 +6,7 @@ blocks of old and new weights under one limit. The private one is random.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,9 +54,9 @@ def salted(keys: Sequence[bytes], salt: Hashable, group: CacheGroup) -> list[byt
     return found
 
 
-def by_group(keys: Iterable[bytes], groups: list[CacheGroup]) -> dict[int, list[bytes]]:
+def by_group(keys: Collection[bytes], groups: list[CacheGroup]) -> dict[int, list[bytes]]:
     """Each group's keys stay in their order."""
-    if len(groups) == 1:
+    if keys and len(groups) == 1:
         return {0: list(keys)}
     found: dict[bytes, list[bytes]] = {group.suffix: [] for group in groups}
     for key in keys:

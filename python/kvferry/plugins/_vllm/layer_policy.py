@@ -18,11 +18,12 @@ class HostHit(NamedTuple):
 
 
 def is_possible(config: Any, cache_config: Any) -> bool:
-    """vLLM recovers from such a load's failure only with one cache group. The other stages of a
-    pipeline would not learn of it, and a draft model reads its layers after the forward pass."""
+    """vLLM recovers from such a load's failure only in a consumer with one cache group. The other
+    stages of a pipeline would not learn of it, and a draft model reads its layers too late."""
     parallel = config.parallel_config
     return (
         len(cache_config.kv_cache_groups) == 1
+        and config.kv_transfer_config.is_kv_consumer
         and parallel.pipeline_parallel_size == 1
         and not parallel.use_ubatching
         and config.speculative_config is None
@@ -43,10 +44,14 @@ class LayerPolicy:
         self._is_admitted = False
         self._unconfirmed: set[int] = set()
 
+    @property
+    def is_loading(self) -> bool:
+        return self._is_admitted or bool(self._unconfirmed)
+
     def consider(self, hit: HostHit) -> None:
         """vLLM has one budget for all hits, which it reads just after it has committed this one."""
         request = hit.request
-        if self._is_admitted or self._unconfirmed or request.has_failed_kv_load:
+        if self.is_loading or request.has_failed_kv_load:
             return
         last = min(request.num_tokens, hit.end + self._step_tokens)
         is_hidden = self._prefill.is_known and (

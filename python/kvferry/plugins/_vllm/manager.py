@@ -179,6 +179,10 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
             request.chains = [chain_of(hashes, hash_tokens, salt, group) for group in self._groups]
         return request.chains
 
+    def _salted(self, request: _Request, keys: list[bytes], group: CacheGroup) -> list[bytes]:
+        chain = self._chains(request)[group.index]
+        return chain.find(keys) or salted(keys, self._salt(request), group)
+
     def _touch(self, request: _Request) -> None:
         """One call reaches all the groups of a block size."""
         chains = zip(self._groups, self._chains(request), strict=True)
@@ -208,17 +212,18 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
             asked = chain.keys.index(key)
         except ValueError:  # it ends within a block
             return {key: self._locate(salted([key], self._salt(request), group), group)[0]}
-        tiers = self._locate(chain.salted, group)
         # It goes forward from the first block that the GPU lacks, but back from a window's end.
         start = max(asked + 1 - group.last, 0) if group.last else asked
-        end = asked + 1 if group.last else len(tiers)
+        end = asked + 1 if group.last else len(chain.keys)
+        first = 0 if group.last else asked
+        tiers = ["gpu"] * first + self._locate(chain.salted[first:], group)
         if self._has_remote and None in tiers[start:end]:
             request.remote[group.index] = self._remote.add_hits(
                 request.remote.get(group.index), chain.salted, range(start, end), tiers, group
             )
         if not group.last:
             self._drop_slow_blocks(request, chain, group, tiers, start)
-        return dict(zip(chain.keys, tiers, strict=True))
+        return dict(zip(chain.keys[first:], tiers[first:], strict=True))
 
     def _prefetch(self, keys: list[bytes], group: CacheGroup) -> Lease:
         alike = (each for each in self._groups if each.block_tokens == group.block_tokens)
@@ -299,7 +304,7 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         for index, own in by_group(keys, self._groups).items():
             group = self._groups[index]
             self._policy.accept(map(found.get, own), group.stored_bytes)
-            ours = self._chains(request)[index].find(own) or salted(own, self._salt(request), group)
+            ours = self._salted(request, own, group)
             spec.runs[index] = [Run(ours)]
             # The stores of this step are submitted before its loads, and must not evict them.
             with contextlib.suppress(NoMemoryError):  # the store has too many leases
@@ -318,7 +323,7 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         new: list[bytes] = []
         for index, own in by_group(offered, self._groups).items():
             group = self._groups[index]
-            ours = salted(own, self._salt(request), group)
+            ours = self._salted(request, own, group)
             tiers = self._locate(ours, group)
             if any(tiers) and not group.last:
                 self._store.touch(ours)
