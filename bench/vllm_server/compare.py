@@ -7,6 +7,7 @@ logs go to --out. docs/performance.md has the method.
 """
 
 import argparse
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,10 @@ async def empty(servers: Sequence[Server], daemon: Daemon, arguments: argparse.N
         await server.forget(offloaded_too=server.name != "kvferry")
 
 
+async def loaded(server: Server) -> list[float]:
+    return [await server.metric(f"kv_offload_load_{unit}_total") for unit in ("bytes", "time")]
+
+
 async def measure(
     servers: Sequence[Server],
     daemon: Daemon,
@@ -83,16 +88,17 @@ async def measure(
             ]
     for length in arguments.lengths:
         say(f"timing the first token at {length} tokens")
+        before = [await loaded(server) for server in servers]
         for case, times in (await first_tokens(servers, length, arguments.rounds)).items():
             results["first_token"].setdefault(length, {}).setdefault(case, {}).update(times)
+        for server, earlier in zip(servers, before, strict=True):
+            size, seconds = map(operator.sub, await loaded(server), earlier)
+            if seconds:
+                results["load_gb_per_s"].setdefault(length, {})[server.name] = size / seconds / 1e9
         save(results, arguments.out)
     say("timing a conversation's next turn")
     for case, times in (await next_turns(servers, longest, 2 * arguments.rounds)).items():
         results["next_turn"].setdefault(case, {}).update(times)
-    for server in servers:
-        if seconds := await server.metric("kv_offload_load_time_total"):
-            loaded = await server.metric("kv_offload_load_bytes_total")
-            results["load_gb_per_s"][server.name] = loaded / seconds / 1e9
     if tiers := [server for server in servers if server.name != "none"]:
         say("timing tokens beside loads")
         await empty(tiers, daemon, arguments)

@@ -2,9 +2,9 @@
 
     python bench/vllm_server/deployments.py MODEL --trace TRACE [-- FLAGS FOR EVERY SERVER]
 
-`models` checks the restores of small models with other kinds of cache. `engines` runs six servers
-of MODEL: a small cache, two engines, slow tiers, a killed daemon and a restart. The results and the
-servers' logs go to --out. docs/performance.md has the method.
+`models` checks the restores of small models with other kinds of cache. `engines` runs two servers
+of MODEL for each tier: a small cache, two engines, slow tiers, a killed daemon and a restart. The
+results and the servers' logs go to --out. docs/performance.md has the method.
 """
 
 import argparse
@@ -43,6 +43,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__, "build/vllm-deployments", requests=400)
     parts = ["models", "engines"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    peers = ["lru", "arc"]
+    parser.add_argument(
+        "--peers", nargs="*", choices=peers, default=peers, help="each takes room for two servers"
+    )
     parser.add_argument("--server-program", default="redis-server", help="Valkey's or Redis's")
     add_options(
         parser,
@@ -145,21 +149,22 @@ async def run_engines(
     async with Daemon(scratch, "engines") as daemon:
         pairs = {
             tier: [make_server(f"{tier}-{n}", tier, model, arguments) for n in range(2)]
-            for tier in ("lru", "arc")
+            for tier in arguments.peers
         }
+        theirs = [server for pair in pairs.values() for server in pair]
         ours = pairs["kvferry"] = [
             make_server(
                 f"kvferry-{n}", "kvferry", model, arguments, shared=daemon.socket, always_load=n > 0
             )
             for n in range(2)
         ]
-        async with running([server for pair in pairs.values() for server in pair]):
+        async with running(theirs + ours):
             warm_up = request_body(random_tokens(model, length, "warm up"), 4)
-            await asyncio.gather(*[each.ask(warm_up) for pair in pairs.values() for each in pair])
+            await asyncio.gather(*[each.ask(warm_up) for each in theirs + ours])
             for part, engines in (("one_engine", 1), ("two_engines", 2)):
                 say(f"replaying the trace on {part.replace('_', ' ')}")
                 await daemon.restart(ours, engines * size)
-                for server in pairs["lru"] + pairs["arc"]:
+                for server in theirs:
                     await server.forget(offloaded_too=True)
                 prompts = trace_prompts(
                     model, trace, arguments.block_tokens, arguments.longest, part
@@ -168,7 +173,7 @@ async def run_engines(
                 found = await replay(fleets, prompts, arguments.new_tokens, arguments.clients)
                 results[part] = found
                 save(results, arguments.out)
-            await asyncio.gather(*[each.stop() for each in pairs["lru"] + pairs["arc"]])
+            await asyncio.gather(*[each.stop() for each in theirs])
             reference = await hit_on_gpu(ours[0], length)
             results["other_engine"] = await check_restore(ours[1], reference)
             say("killing the daemon under load")

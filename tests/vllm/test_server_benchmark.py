@@ -39,6 +39,7 @@ def test_it_checks_and_compares_servers(model, trace, socket):
     assert [check["tokens"] for check in results["restart"]] == [256, 512]
     assert "| first token, 512 tokens, restored, ms |  | " in result.stdout
     assert list(results["next_turn"]["restored"]) == ["lru", "kvferry"]
+    assert results["load_gb_per_s"]["512"]["kvferry"] > 0
     assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
     assert "Traceback" not in (out / "kvferry.log").read_text().split("Application startup")[1]
 
