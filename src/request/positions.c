@@ -70,7 +70,7 @@ static uint32_t sort_by_digit(lists to, lists from, uint32_t count, uint64_t lea
 }
 
 /* Sorts by the bits of the slow side's ids from `low` up. It moves the lists themselves, because
- * making pairs for core/sort.h and gathering afterwards takes up to 2.5 times as long. */
+ * making pairs for core/sort.h and gathering afterwards is slower. */
 static void sort_positions(kvf_request *request, const survey *ids, int low)
 {
     kvf_side *slow = &request->sides[request->slow];
