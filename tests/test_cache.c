@@ -513,6 +513,58 @@ TEST(a_slow_disk_holds_up_no_get_from_a_server_and_loses_no_put)
     close_store();
 }
 
+static void finish_uploads(void)
+{
+    while (kvf_cache_take_job(store.cache, KVF_REMOTE_WRITES, 1, &job)) {
+        finish_job(KVF_DONE);
+    }
+}
+
+/* A block that is held keeps its ancestors too, so one is enough to fill the disk. */
+TEST(a_slow_upload_from_the_disk_leaves_it_to_new_blocks)
+{
+    static kvf_store_job upload;
+    open_tiers(0, 4, true);
+    put(0, 0, 4);
+    write_everything();
+    finish_uploads();
+    put(0, 3, 1);
+    write_everything();
+    assert_true(kvf_cache_take_job(store.cache, KVF_REMOTE_WRITES, 1, &upload));
+    assert_true(upload.count == 1 && upload.items[0].from_disk);
+    put_on_disk(10, 1);
+    assert_int_equal(stat_of(store.cache, KVF_STAT_DISK_WRITES), 4);
+    kvf_cache_set_time(store.cache, 500 * MILLISECOND);
+    write_everything();
+    assert_int_equal(stat_of(store.cache, KVF_STAT_DISK_WRITES), 5);
+    assert_false(has(0, 3));
+    upload.items[0].outcome = KVF_DAMAGED; /* it has read the new block */
+    kvf_cache_finish_job(store.cache, &upload);
+    assert_int_equal(stat_of(store.cache, KVF_STAT_DAMAGED), 0);
+    assert_int_equal(stat_of(store.cache, KVF_STAT_REMOTE_SKIPPED), 1);
+    close_store();
+}
+
+TEST(a_read_from_a_server_does_not_keep_its_key_on_disk)
+{
+    static kvf_store_job fetch;
+    open_tiers(4, 1, true);
+    kvf_key key = key_of(0);
+    kvf_claim claim;
+    kvf_location location;
+    const char *why = NULL;
+    assert_ok(kvf_cache_begin_get(store.cache, &(kvf_call){&key, 1, 0, NULL}, true, &claim));
+    assert_int_equal(kvf_cache_acquire(store.cache, 0, &claim, true, &location, &why), KVF_AWAITED);
+    assert_true(kvf_cache_take_job(store.cache, KVF_REMOTE_READS, 1, &fetch));
+    kvf_cache_abandon(store.cache, &claim);
+    for (uint32_t number = 0; number < 2; number++) {
+        put_on_disk(number, 1);
+        finish_uploads();
+    }
+    assert_int_equal(stat_of(store.cache, KVF_STAT_DISK_WRITES), 2);
+    close_store();
+}
+
 /* The mean number of blocks in a full tier between bursts of puts, against raw ones. */
 static double capacity_under_churn(kvf_level level, uint64_t percent_with_tails)
 {
@@ -574,6 +626,8 @@ int main(void)
         CASE(a_lease_keeps_a_block_on_disk_when_its_prefetch_fails),
         CASE(a_block_that_is_removed_during_its_read_is_a_miss),
         CASE(a_slow_disk_holds_up_no_get_from_a_server_and_loses_no_put),
+        CASE(a_slow_upload_from_the_disk_leaves_it_to_new_blocks),
+        CASE(a_read_from_a_server_does_not_keep_its_key_on_disk),
         CASE(packed_blocks_add_capacity_under_churn),
         CASE(random_calls_and_jobs_agree_with_the_model),
     };

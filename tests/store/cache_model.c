@@ -151,6 +151,22 @@ static void check_local_progress(world *w)
     }
 }
 
+/* Once the calls have let go, a write that needs room can have all of the disk. */
+static void check_disk_is_free(world *w)
+{
+    end_leases(w);
+    for (uint32_t i = 0; i < CALLS; i++) {
+        abandon_get(w, &w->gets[i]);
+    }
+    run_until_quiet(w);
+    while (checked(w, kvf_unpin_slow_uploads(w->cache, KVF_ON_DISK))) {
+    }
+    for (kvf_id id = 0; id < w->cache->index.used; id++) {
+        const kvf_replica *replica = &kvf_entry_of(w->cache, id)->replicas[KVF_ON_DISK];
+        require(replica->pins + replica->references == 0, "a server keeps a block on disk");
+    }
+}
+
 static void kill_and_reload(world *w)
 {
     kvf_cache_destroy(w->cache);
@@ -183,7 +199,9 @@ static void rare_step(world *w)
         drain(w);
         w->mishaps += kvf_cache_take_error(w->cache, KVF_LOCAL, &error);
         w->mishaps += kvf_cache_take_error(w->cache, KVF_REMOTE, &error);
-    } else if (choice > 6 && w->is_frozen) {
+    } else if (choice == 7 && w->is_frozen) {
+        check_disk_is_free(w);
+    } else if (choice > 7 && w->is_frozen) {
         check_local_progress(w);
     } else if (choice > 9) {
         w->is_frozen = w->settings.has_remote;

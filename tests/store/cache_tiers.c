@@ -85,12 +85,14 @@ static kvf_envelope envelope_of(const world *w, content block)
 static content read_disk(world *w, kvf_store_job *job, kvf_job_item *item)
 {
     content block = read_medium(&w->drives[item->drive].bytes, item->record.offset);
-    require(block.key == number_of(&item->record.key) && block.group == item->record.group &&
-                block.version == item->record.envelope.checksum &&
-                length_of(w, block) == item->record.envelope.length,
-            "the drive does not hold key %u", number_of(&item->record.key));
+    bool is_there = block.key == number_of(&item->record.key) &&
+                    block.group == item->record.group &&
+                    block.version == item->record.envelope.checksum &&
+                    length_of(w, block) == item->record.envelope.length;
+    require(is_there || job->released_disk, "the drive does not hold key %u",
+            number_of(&item->record.key));
     if (!fails(w, job, item, KVF_ERROR_IO)) {
-        item->outcome = fault(w) ? KVF_DAMAGED : KVF_DONE;
+        item->outcome = !is_there || fault(w) ? KVF_DAMAGED : KVF_DONE;
     }
     return block;
 }

@@ -29,7 +29,7 @@ static void enqueue(kvf_cache *cache, kvf_id id, bool from_disk)
     count_backlog(cache, id, from_disk, 1);
     kvf_entry_of(cache, id)->flags |= from_disk ? KVF_READING_DISK : KVF_READING_REMOTE;
     kvf_hold(cache, id);
-    kvf_pin(cache, id, KVF_ON_DISK, 1);
+    kvf_pin(cache, id, KVF_ON_DISK, from_disk);
     kvf_queue_push(from_disk ? &cache->fetches.from_disk : &cache->fetches.from_remote,
                    &cache->index, id);
 }
@@ -58,7 +58,7 @@ static void move_on(kvf_cache *cache, kvf_id id, bool from_disk, bool is_over)
     entry->flags &= ~(from_disk ? KVF_READING_DISK : KVF_READING_REMOTE);
     cache->version++;
     count_backlog(cache, id, from_disk, -1);
-    kvf_pin(cache, id, KVF_ON_DISK, -1);
+    kvf_pin(cache, id, KVF_ON_DISK, -from_disk);
     kvf_drop(cache, id);
 }
 

@@ -49,6 +49,7 @@ typedef struct kvf_store_job {
     uint64_t number, queue_position, lease;
     int64_t taken_at;
     double speed_start;
+    bool released_disk; /* a slow upload's sources may be replaced before it reads them */
 
     kvf_job_item items[KVF_MAX_BATCH];
 } kvf_store_job;

@@ -46,12 +46,41 @@ void kvf_refresh(kvf_cache *cache, kvf_id id)
     }
 }
 
+/* Safe while the job runs, since it checks what it reads against each block's checksum. */
+static bool release_disk(kvf_cache *cache, kvf_store_job *job)
+{
+    bool has_released = false;
+    for (uint32_t i = 0; !job->released_disk && i < job->count; i++) {
+        if (job->items[i].from_disk) {
+            kvf_refer(cache, job->items[i].id, KVF_ON_DISK, -1);
+            has_released = true;
+        }
+    }
+    job->released_disk = true;
+    return has_released;
+}
+
+/* A job's few blocks can fill the disk, since they keep their ancestors there. */
+static bool release_a_running_upload(kvf_cache *cache)
+{
+    kvf_store_job *job = NULL;
+    LIST_FOREACH(job, &cache->jobs, link)
+    {
+        if (job->queue == KVF_REMOTE_WRITES && release_disk(cache, job)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool kvf_unpin_slow_uploads(kvf_cache *cache, kvf_level level)
 {
     bool in_host = level == KVF_IN_HOST;
-    if (!(in_host ? cache->uploads.strands : cache->tiers[level].unwritten_bytes > 0) ||
-        !kvf_is_slow(cache, KVF_REMOTE_WRITES)) {
+    if (!kvf_is_slow(cache, KVF_REMOTE_WRITES)) {
         return false;
+    }
+    if (!(in_host ? cache->uploads.strands : cache->tiers[level].unwritten_bytes > 0)) {
+        return !in_host && release_a_running_upload(cache);
     }
     cache->uploads.strands = cache->uploads.strands && !in_host;
     kvf_unpin_queue(cache, &cache->uploads.queue,
@@ -128,7 +157,9 @@ static void finish_one(kvf_cache *cache, const kvf_store_job *job, const kvf_job
 {
     kvf_group *group = kvf_group_of(cache, item->id);
     if (item->outcome == KVF_DAMAGED) {
-        kvf_note_disk_read(cache, item->id, KVF_DAMAGED);
+        if (!job->released_disk) {
+            kvf_note_disk_read(cache, item->id, KVF_DAMAGED);
+        }
         if (kvf_state(kvf_entry_of(cache, item->id), KVF_IN_HOST) == KVF_READY) {
             kvf_queue_write(cache, item->id, true);
             kvf_queue_upload(cache, item->id, true);
@@ -145,8 +176,10 @@ static void finish_one(kvf_cache *cache, const kvf_store_job *job, const kvf_job
     } else {
         group->stats[KVF_STAT_REMOTE_PRESENT]++;
     }
-    cache->uploads.host_bytes -= item->from_disk ? 0 : group->nominal_bytes;
-    kvf_refer(cache, item->id, item->from_disk ? KVF_ON_DISK : KVF_IN_HOST, -1);
+    if (!item->from_disk) {
+        cache->uploads.host_bytes -= group->nominal_bytes;
+        kvf_refer(cache, item->id, KVF_IN_HOST, -1);
+    }
 }
 
 void kvf_finish_uploads(kvf_cache *cache, kvf_store_job *job)
@@ -156,4 +189,5 @@ void kvf_finish_uploads(kvf_cache *cache, kvf_store_job *job)
             finish_one(cache, job, &job->items[i]);
         }
     }
+    release_disk(cache, job);
 }

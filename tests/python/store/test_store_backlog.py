@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from blocks import Shelf, content, names, share
+from servers import eventually
 from support import ctrl_c, run_script
 
 KEYS = names("k", 64)
@@ -30,6 +31,26 @@ def test_local_puts_and_gets_go_on_beside_a_frozen_server(ctx, path, serve, host
         counters = shelf.counters()
         assert server("DBSIZE") == counters["remote_writes"] == 800 - counters["remote_skipped"]
     assert "evicted before the servers" in caplog.text
+
+
+@pytest.mark.parametrize("held", [32, 1], ids=["the whole disk", "the end of its only prefix"])
+def test_an_upload_to_a_frozen_server_leaves_the_disk_to_new_blocks(ctx, path, serve, held):
+    old, new = names("old", 32), names("new", 32)
+    with Shelf(ctx, 0, 32, path=path) as shelf:
+        shelf.put(old)
+    server = serve()
+    with Shelf(ctx, 0, 32, path=path, remote=server.url, remote_timeout=LONG) as shelf:
+        with server.frozen():
+            shelf.put(old[-held:], wait=False)
+            time.sleep(0.1)  # for the upload to begin
+            shelf.put(new)
+            eventually(lambda: shelf.counters()["disk_writes"] == len(new))
+        assert not shelf.flushes()
+        counters = shelf.counters()
+        assert (counters["remote_skipped"], counters["damaged"]) == (held, 0)
+        assert server("DBSIZE") == len(new)
+    with Shelf(ctx, 0, 32, path=path) as shelf:
+        assert shelf.get(new) == new
 
 
 def test_a_server_gets_from_the_disk_what_has_left_host_memory(ctx, path, serve):
