@@ -521,10 +521,10 @@ static void finish_uploads(void)
 }
 
 /* A block that is held keeps its ancestors too, so one is enough to fill the disk. */
-TEST(a_slow_upload_from_the_disk_leaves_it_to_new_blocks)
+static void replace_the_source_of_an_upload(uint64_t host_blocks, bool is_deleted)
 {
     static kvf_store_job upload;
-    open_tiers(0, 4, true);
+    open_tiers(host_blocks, 4, true);
     put(0, 0, 4);
     write_everything();
     finish_uploads();
@@ -537,12 +537,23 @@ TEST(a_slow_upload_from_the_disk_leaves_it_to_new_blocks)
     kvf_cache_set_time(store.cache, 500 * MILLISECOND);
     write_everything();
     assert_int_equal(stat_of(store.cache, KVF_STAT_DISK_WRITES), 5);
-    assert_false(has(0, 3));
+    assert_int_equal(has(0, 3), host_blocks > 0);
+    kvf_cache_remove(store.cache, KVF_ALL_GROUPS, &upload.items[0].record.key, is_deleted);
     upload.items[0].outcome = KVF_DAMAGED; /* it has read the new block */
     kvf_cache_finish_job(store.cache, &upload);
-    assert_int_equal(stat_of(store.cache, KVF_STAT_DAMAGED), 0);
-    assert_int_equal(stat_of(store.cache, KVF_STAT_REMOTE_SKIPPED), 1);
-    close_store();
+}
+
+TEST(a_slow_upload_from_the_disk_leaves_it_to_new_blocks)
+{
+    for (int variant = 0; variant < 4; variant++) {
+        bool is_deleted = variant % 2 != 0;
+        replace_the_source_of_an_upload(variant < 2 ? 0 : 6, is_deleted);
+        assert_int_equal(stat_of(store.cache, KVF_STAT_DAMAGED), 0);
+        assert_int_equal(stat_of(store.cache, KVF_STAT_REMOTE_SKIPPED), !is_deleted);
+        assert_int_equal(kvf_cache_take_error(store.cache, KVF_REMOTE, &(kvf_error){0}),
+                         !is_deleted);
+        close_store();
+    }
 }
 
 TEST(a_read_from_a_server_does_not_keep_its_key_on_disk)

@@ -62,13 +62,11 @@ static void move_on(kvf_cache *cache, kvf_id id, bool from_disk, bool is_over)
     kvf_drop(cache, id);
 }
 
-/* The bytes that this job may ask for. A slow server must leave host memory to the disk. */
+/* The bytes that this job may ask for. */
 static uint64_t remote_share(const kvf_cache *cache, uint32_t servers, const kvf_group *group)
 {
     uint64_t block_bytes = group->main_bytes;
-    const kvf_local_tier *host = &cache->tiers[KVF_IN_HOST];
-    uint64_t unleased = host->bytes - kvf_min(host->leased_bytes, host->bytes);
-    uint64_t blocks = unleased / 2 / (block_bytes + group->overflow_bytes);
+    uint64_t blocks = kvf_unleasable_host_bytes(cache) / 2 / (block_bytes + group->overflow_bytes);
     uint64_t window =
         kvf_min(kvf_max(WINDOW_BYTES, 2 * block_bytes) * servers, blocks * block_bytes);
     uint64_t asked = cache->fetches.remote_bytes;

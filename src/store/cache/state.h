@@ -162,6 +162,13 @@ static inline bool kvf_host_keeps(const kvf_cache *cache)
     return cache->settings.host_bytes > 0;
 }
 
+/* What leases can never take. Reads from the servers get half of it, and uploads beside a disk a
+ * quarter, so a server that stops answering leaves room for local calls. */
+static inline uint64_t kvf_unleasable_host_bytes(const kvf_cache *cache)
+{
+    return cache->tiers[KVF_IN_HOST].bytes / (kvf_host_keeps(cache) ? 2 : 1);
+}
+
 static inline bool kvf_has_disk(const kvf_cache *cache)
 {
     return cache->disk.drive_count > 0;

@@ -125,9 +125,12 @@ static bool take_one(kvf_cache *cache, kvf_id id, kvf_store_job *job)
         note_skipped(cache, id);
         return true;
     }
-    bool takes_too_much = cache->uploads.host_bytes + bytes > cache->tiers[KVF_IN_HOST].bytes / 4;
+    bool takes_too_much = cache->uploads.host_bytes + bytes > kvf_unleasable_host_bytes(cache) / 4;
+    bool must_wait = kvf_has_disk(cache) ? takes_too_much && !on_disk
+                                         : !kvf_has(entry, KVF_HOST_PINNED_TO_UPLOAD) &&
+                                               !kvf_may_pin_unwritten(cache, id, KVF_IN_HOST);
     if (!kvf_job_has_room(job, bytes, KVF_JOB_BYTES) ||
-        (takes_too_much && !on_disk && kvf_has_disk(cache) && cache->uploads.host_bytes > 0)) {
+        (must_wait && cache->uploads.host_bytes > 0)) {
         return false;
     }
     kvf_job_item *item = kvf_job_add(cache, job, id);
@@ -156,10 +159,13 @@ void kvf_take_uploads(kvf_cache *cache, kvf_store_job *job)
 static void finish_one(kvf_cache *cache, const kvf_store_job *job, const kvf_job_item *item)
 {
     kvf_group *group = kvf_group_of(cache, item->id);
-    if (item->outcome == KVF_DAMAGED) {
-        if (!job->released_disk) {
-            kvf_note_disk_read(cache, item->id, KVF_DAMAGED);
+    if (item->outcome == KVF_DAMAGED && job->released_disk) {
+        /* Its extent may be another's by now. A retry could fare the same, past any flush. */
+        if (kvf_has(kvf_entry_of(cache, item->id), KVF_LISTED)) {
+            note_skipped(cache, item->id);
         }
+    } else if (item->outcome == KVF_DAMAGED) {
+        kvf_note_disk_read(cache, item->id, KVF_DAMAGED);
         if (kvf_state(kvf_entry_of(cache, item->id), KVF_IN_HOST) == KVF_READY) {
             kvf_queue_write(cache, item->id, true);
             kvf_queue_upload(cache, item->id, true);

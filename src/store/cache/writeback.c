@@ -12,7 +12,8 @@ typedef enum verdict { PLACED, REFUSED, BLOCKED } verdict;
 bool kvf_may_pin_unwritten(const kvf_cache *cache, kvf_id id, kvf_level level)
 {
     const kvf_local_tier *tier = &cache->tiers[level];
-    return tier->unwritten_bytes + kvf_group_of(cache, id)->nominal_bytes <= tier->bytes / 2 ||
+    uint64_t held = tier->unwritten_bytes + (level == KVF_IN_HOST ? cache->uploads.host_bytes : 0);
+    return held + kvf_group_of(cache, id)->nominal_bytes <= tier->bytes / 2 ||
            (level == KVF_IN_HOST && !kvf_host_keeps(cache));
 }
 

@@ -149,15 +149,34 @@ def test_the_end_of_a_program_leaves_a_server_behind_and_keeps_the_disk(ctx, pat
         assert shelf.get(KEYS) == KEYS
 
 
-def test_a_frozen_server_and_leases_together_leave_room_for_local_work(ctx, path, serve):
+@pytest.mark.parametrize("leases_first", [True, False])
+def test_a_frozen_server_and_leases_leave_room_for_local_work(ctx, path, serve, leases_first):
     server = serve()
     with Shelf(ctx, 64, 1024, path=path, remote=server.url, remote_timeout=LONG) as shelf:
         shelf.put([b"on disk"])
         shelf.put(names("later", 128))
         shelf.flush()
-        assert shelf.lease(names("later", 32), prefetch=True, timeout=None).wait() == 32
-        with server.frozen():
+
+        def lease():
+            assert shelf.lease(names("later", 32), prefetch=True, timeout=None).wait(30) == 32
+
+        def use_the_server():
+            shelf.put(names("sent", 32))
             shelf.start_get(KEYS)
             time.sleep(0.2)  # for the reads to take their room
+
+        with server.frozen():
+            for step in (lease, use_the_server) if leases_first else (use_the_server, lease):
+                step()
             assert shelf.get([b"on disk"]) == [b"on disk"]
             shelf.put([b"new"])
+
+
+def test_a_frozen_server_leaves_host_memory_to_new_blocks_without_a_disk(ctx, serve):
+    server, new = serve(), names("new", 8)
+    with Shelf(ctx, 64, remote=server.url, remote_timeout=LONG) as shelf, server.frozen():
+        for turn in range(4):
+            shelf.put(names(f"{turn}/", 64), wait=False)
+            time.sleep(0.1)  # for the uploads to take their blocks
+        shelf.put(new, wait=False)
+        assert shelf.get(new) == new
