@@ -462,32 +462,39 @@ TEST(a_lease_keeps_a_block_on_disk_when_its_prefetch_fails)
     close_store();
 }
 
+static kvf_answer acquire(kvf_claim *claim)
+{
+    kvf_location location;
+    const char *why = NULL;
+    return kvf_cache_acquire(store.cache, 0, claim, true, &location, &why);
+}
+
+/* Of a block that is not in host memory. */
+static kvf_claim start_fetch(uint32_t number)
+{
+    kvf_key key = key_of(number);
+    kvf_claim claim;
+    assert_ok(kvf_cache_begin_get(store.cache, &(kvf_call){&key, 1, 0, NULL}, true, &claim));
+    assert_int_equal(acquire(&claim), KVF_AWAITED);
+    return claim;
+}
+
 TEST(a_block_that_is_removed_during_its_read_is_a_miss)
 {
     open_tiers(1, 4, false);
     put_on_disk(0, 2);
-    kvf_key key = key_of(0);
-    kvf_claim claim;
-    kvf_location location;
-    const char *why = NULL;
-    assert_ok(kvf_cache_begin_get(store.cache, &(kvf_call){&key, 1, 0, NULL}, true, &claim));
-    assert_int_equal(kvf_cache_acquire(store.cache, 0, &claim, true, &location, &why), KVF_AWAITED);
+    kvf_claim claim = start_fetch(0);
     assert_true(kvf_cache_take_job(store.cache, KVF_DISK_READS, 1, &job));
-    kvf_cache_remove(store.cache, KVF_ALL_GROUPS, &key, 1);
+    kvf_cache_remove(store.cache, KVF_ALL_GROUPS, &job.items[0].record.key, 1);
     finish_job(KVF_DONE);
-    assert_int_equal(kvf_cache_acquire(store.cache, 0, &claim, true, &location, &why), KVF_MISSED);
+    assert_int_equal(acquire(&claim), KVF_MISSED);
     close_store();
 }
 
 /* Says whether there was room to read it. */
 static bool get_from_a_server(uint32_t number)
 {
-    kvf_key key = key_of(number);
-    kvf_claim claim;
-    kvf_location location;
-    const char *why = NULL;
-    assert_ok(kvf_cache_begin_get(store.cache, &(kvf_call){&key, 1, 0, NULL}, true, &claim));
-    assert_int_equal(kvf_cache_acquire(store.cache, 0, &claim, true, &location, &why), KVF_AWAITED);
+    kvf_claim claim = start_fetch(number);
     bool has_room = kvf_cache_take_job(store.cache, KVF_REMOTE_READS, 1, &job);
     if (has_room) {
         finish_job(KVF_DONE);
@@ -560,12 +567,7 @@ TEST(a_read_from_a_server_does_not_keep_its_key_on_disk)
 {
     static kvf_store_job fetch;
     open_tiers(4, 1, true);
-    kvf_key key = key_of(0);
-    kvf_claim claim;
-    kvf_location location;
-    const char *why = NULL;
-    assert_ok(kvf_cache_begin_get(store.cache, &(kvf_call){&key, 1, 0, NULL}, true, &claim));
-    assert_int_equal(kvf_cache_acquire(store.cache, 0, &claim, true, &location, &why), KVF_AWAITED);
+    kvf_claim claim = start_fetch(0);
     assert_true(kvf_cache_take_job(store.cache, KVF_REMOTE_READS, 1, &fetch));
     kvf_cache_abandon(store.cache, &claim);
     for (uint32_t number = 0; number < 2; number++) {
