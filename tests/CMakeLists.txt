@@ -100,8 +100,9 @@ set(faulty_disk SOURCES support/disk.c WRAP preadv64 pwritev64 fdatasync falloca
 kvf_add_suite(disk_faults fake gpu ${faulty_disk})
 kvf_add_suite(write_back none ${faulty_disk})
 kvf_add_suite(order none ${faulty_disk} kvf_footprint_meets)
-kvf_add_suite(cache none SOURCES store/cache_checks.c store/cache_clients.c store/cache_model.c
-              store/cache_tiers.c)
+kvf_add_suite(cache none SOURCES store/cache_checks.c store/cache_clients.c store/cache_fixture.c
+              store/cache_model.c store/cache_tiers.c)
+kvf_add_suite(cache_jobs none SOURCES store/cache_fixture.c)
 kvf_add_suite(speed none)
 kvf_add_suite(s3 none)
 kvf_add_suite(store_input none SOURCES store/support.c store/fuzz.c WRAP malloc calloc preadv64)

@@ -199,10 +199,11 @@ static void rare_step(world *w)
         drain(w);
         w->mishaps += kvf_cache_take_error(w->cache, KVF_LOCAL, &error);
         w->mishaps += kvf_cache_take_error(w->cache, KVF_REMOTE, &error);
-    } else if (choice == 7 && w->is_frozen) {
-        check_disk_is_free(w);
-    } else if (choice > 7 && w->is_frozen) {
+    } else if (choice > 6 && w->is_frozen) {
         check_local_progress(w);
+        if (choice == 7) {
+            check_disk_is_free(w);
+        }
     } else if (choice > 9) {
         w->is_frozen = w->settings.has_remote;
     }
