@@ -31,6 +31,18 @@ def test_two_ranks_restore_every_kind_of_pool(start, socket, tmp_path, kind):
     assert counters(socket)["host_hits"] > 0
 
 
+@pytest.mark.parametrize("tree", ["rust", "python"])
+def test_both_radix_trees_restore(start, socket, model, monkeypatch, tree):
+    """The other tests have SGLang's default, Rust, which it quietly drops on a newer PyTorch."""
+    monkeypatch.setenv("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", tree)
+    engine = start(model, linker(socket))
+    mapped = Path(f"/proc/{engine.ranks[0].pid}/maps").read_text()
+    assert ("rust_tree_core" in mapped) == (tree == "rust")
+    engine.run(prompt("a", 10))
+    engine.forget()
+    assert engine.run(prompt("a", 12)) == 10
+
+
 def test_pools_that_sglang_describes_are_restored_too(start, socket, tmp_path, monkeypatch):
     monkeypatch.setattr("kvferry.plugins._sglang.device_pools._is_plain", lambda _: False)
     engine = start(write_model(tmp_path / "model", "sparse"), linker(socket))
