@@ -213,9 +213,10 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         except ValueError:  # it ends within a block
             return {key: self._locate(salted([key], self._salt(request), group), group)[0]}
         # It goes forward from the first block that the GPU lacks, but back from a window's end.
-        start = max(asked + 1 - group.last, 0) if group.last else asked
-        end = asked + 1 if group.last else len(chain.keys)
-        first = 0 if group.last else asked
+        if group.last:
+            first, start, end = 0, max(asked + 1 - group.last, 0), asked + 1
+        else:
+            first, start, end = asked, asked, len(chain.keys)
         tiers = ["gpu"] * first + self._locate(chain.salted[first:], group)
         if self._has_remote and None in tiers[start:end]:
             request.remote[group.index] = self._remote.add_hits(
@@ -396,7 +397,7 @@ class StoreManager(OffloadingManager):  # type: ignore[misc]
         for index, own in by_group(transfer.keys, self._groups).items():
             group = self._groups[index]
             own.sort(key=transfer.req_context.get_offload_key_position)
-            ours = salted(own, self._salt(request), group)
+            ours = self._salted(request, own, group)
             blocks = list(zip(own, ours, self._locate(ours, group), strict=True))
             self._events.note_transfer(transfer.req_context, group, blocks)
 
