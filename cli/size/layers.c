@@ -18,6 +18,7 @@ static unsigned named_layer(config *c, const model_type *type, json_object *item
         {"full_attention", FULL},
         {"attention", FULL},
         {"indexed_attention", FULL},
+        {"deepseek_sparse_attention", FULL},
         {"sliding_attention", WINDOWED},
         {"chunked_attention", WINDOWED},
         {"linear_attention", STATEFUL},

@@ -119,6 +119,12 @@ def test_a_hybrid_has_long_blocks_and_a_prompt_needs_one_state(size):
     assert [part["type"] for part in wide["parts"]] == ["fp8", "bf16", "fp32"]
 
 
+@pytest.mark.parametrize("name", ["indexed_attention", "deepseek_sparse_attention"])
+def test_sparse_layers_under_the_name_of_each_release_of_transformers(size, name):
+    named = SPARSE | {"layer_types": [name] * SPARSE["num_hidden_layers"]}
+    assert size(named)["parts"] == size(SPARSE)["parts"]
+
+
 def test_a_config_as_people_save_it(size):
     odd = LLAMA | {"num_hidden_layers": 32.0, "hidden_size": "4096", "head_dim": None}
     odd |= {"time_step_limit": [0, float("inf")], "torch_dtype": "torch.bfloat16"}
