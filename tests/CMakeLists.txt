@@ -45,6 +45,9 @@ function(kvf_skip name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
 endfunction()
 
+# The loader takes the first file of a name, so an empty one hides a machine's real driver.
+file(WRITE ${PROJECT_BINARY_DIR}/no_driver/libcuda.so.1 "")
+
 # Builds test_<name>, and registers it once for each driver that follows: none, fake or gpu.
 # The library's calls to the functions after WRAP go to the suite's __wrap_ functions.
 function(kvf_add_suite name)
@@ -58,7 +61,9 @@ function(kvf_add_suite name)
     add_test(NAME ${name}.${driver} COMMAND test_${name})
     set_tests_properties(${name}.${driver} PROPERTIES LABELS ${driver} TIMEOUT 300
                                                       ENVIRONMENT "${chance}")
-    if(driver STREQUAL "fake")
+    if(driver STREQUAL "none")
+      set_property(TEST ${name}.none APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/no_driver)
+    elseif(driver STREQUAL "fake")
       add_dependencies(test_${name} fake_cufile)
       set_property(TEST ${name}.fake APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${KVF_FAKE_CUDA_DIR})
     elseif(driver STREQUAL "gpu")

@@ -6,6 +6,7 @@ foreach(fake fake_ascend fake_ascend_old)
   target_include_directories(${fake} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   set_target_properties(${fake} PROPERTIES OUTPUT_NAME acl_rt C_VISIBILITY_PRESET hidden
                                            LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${fake})
+  file(WRITE ${PROJECT_BINARY_DIR}/${fake}/libcuda.so.1 "") # or a real GPU would come first
 endforeach()
 target_compile_definitions(fake_ascend_old PRIVATE FAKE_ASCEND_OLD)
 set_target_properties(fake_ascend_old PROPERTIES OUTPUT_NAME ascendcl)
