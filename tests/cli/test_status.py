@@ -97,6 +97,7 @@ def test_status_shows_how_well_blocks_pack(start):
     daemon = start()
     with daemon.shelf(sizes=(8 * BLOCK,), packed="bf16") as shelf:
         shelf.store.put(KEYS[:2], shelf.pool(like_kv(2, 8 * BLOCK)), [0, 1]).wait()
+        assert shelf.store.lookup(KEYS[:2]) == 2  # a put does not wait for the daemon's answer
         assert daemon.status()["packing"] == pytest.approx(1.42, abs=0.02)
 
 
