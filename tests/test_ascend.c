@@ -38,9 +38,6 @@ TEST(it_is_found_and_described_without_touching_a_device)
     assert_ok(destroy_context());
     assert_ok(kvf_context_create(NULL, &rig.context));
     kvf_context_info info = context_info();
-    if (info.accelerator == KVF_ACCELERATOR_CUDA) {
-        skip(); /* a real GPU comes first */
-    }
     assert_int_equal(info.accelerator, KVF_ACCELERATOR_ASCEND);
     assert_int_equal(info.device_count, 2);
     assert_non_null(info.no_kernels);
