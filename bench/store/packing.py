@@ -109,8 +109,14 @@ def capacity(ctx: kvferry.Context, options: argparse.Namespace, folder: Path) ->
 
 
 def copies(ctx: kvferry.Context, options: argparse.Namespace, _: Path) -> list[Row]:
+    """A small request too, in which a fixed cost shows."""
+    counts = sorted({min(16, options.io_blocks), options.io_blocks})
+    return [row for blocks in counts for row in _copies_of(blocks, ctx, options)]
+
+
+def _copies_of(blocks: int, ctx: kvferry.Context, options: argparse.Namespace) -> list[Row]:
     """Each put has new keys and evicts. The link is one contiguous DMA of the same raw size."""
-    cache = Cache(ctx, SHAPES["Llama-3.1-8B"], options.io_blocks * 2 * MIB, options.kv_sample)
+    cache = Cache(ctx, SHAPES["Llama-3.1-8B"], blocks * 2 * MIB, options.kv_sample)
     total = cache.count * cache.block
     near = (ctx.device_pool if cache.on_gpu else ctx.host_pool)([total], 1)
     far = ctx.host_pool([total], 1)
