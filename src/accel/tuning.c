@@ -1,4 +1,4 @@
-/* Measured on an H200. */
+/* Measured on an H200. The choice between copy engines and kernels was checked on an H100. */
 #include "accel/accel.h"
 
 const kvf_tuning kvf_hopper_tuning = {
