@@ -299,9 +299,8 @@ static void run(request copy)
     assert_finishes(start(&copy));
 }
 
-static void move_large_items(packed_way way)
+static void round_trip(packed_way way, model_pool *cache)
 {
-    model_pool *cache = pool_new(ON_DEVICE, 2, 2, 700 * KIB + 6);
     packed_pool *pool = new_packed(cache, way.place);
     fill_values(cache, KVF_PACKING_BF16, SAMPLE_KINDS);
     run(along(way, &pool->model, cache));
@@ -311,9 +310,27 @@ static void move_large_items(packed_way way)
     assert_pool(cache);
 }
 
+static void move_large_items(packed_way way)
+{
+    round_trip(way, pool_new(ON_DEVICE, 2, 2, 700 * KIB + 6));
+}
+
 TEST(items_larger_than_a_ring_are_cut_between_blocks)
 {
     for_each_way(move_large_items);
+}
+
+static void move_many_planes(packed_way way)
+{
+    static const uint32_t counts[] = {80, 81, 224, 225};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        round_trip(way, pool_new(ON_DEVICE, 2, counts[i], KIB));
+    }
+}
+
+TEST(each_entry_point_of_the_kernels_takes_its_planes)
+{
+    for_each_way(move_many_planes);
 }
 
 static void load_damaged_items(packed_way way)
@@ -521,6 +538,7 @@ int main(void)
         CASE(a_pool_reports_its_unpacked_planes_and_its_slots),
         CASE(what_cannot_be_packed_is_refused),
         CASE(items_larger_than_a_ring_are_cut_between_blocks),
+        CASE(each_entry_point_of_the_kernels_takes_its_planes),
         CASE(a_damaged_item_fails_alone),
         CASE(a_bad_device_id_fails_alone),
         CASE(a_growing_pool_works_at_once),

@@ -109,6 +109,21 @@ TEST(kernel_corners)
     }
 }
 
+TEST(each_entry_point_of_the_kernel_takes_its_planes)
+{
+    static const uint32_t counts[] = {4, 5, 80, 81, 224, 225};
+    need_kernels();
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        describe_case("%u planes", counts[i]);
+        request copy = {.dst = pool_new(ON_DEVICE, 3, counts[i], 48),
+                        .src = pool_new(PINNED, 3, counts[i], 48),
+                        .count = 3,
+                        .dst_ids.values = random_ids(3, 3),
+                        .options = {.stream = rig.stream, .route = KVF_ROUTE_KERNEL}};
+        assert_copy(&copy);
+    }
+}
+
 TEST(a_grid_of_many_blocks_ends_before_its_ticket_does)
 {
     need_kernels();
@@ -288,6 +303,7 @@ int main(void)
         CASE(neighbouring_items_move_as_one_piece),
         CASE(odd_sizes_at_shifted_bases),
         CASE(kernel_corners),
+        CASE(each_entry_point_of_the_kernel_takes_its_planes),
         CASE(a_grid_of_many_blocks_ends_before_its_ticket_does),
         CASE(offsets_past_4_gib),
         CASE(small_pieces_far_apart_on_the_host),

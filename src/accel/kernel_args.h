@@ -4,9 +4,11 @@
 
 #include "core/address.h"
 
-/* Bases travel as launch parameters, so a pool keeps nothing on the device. A launch costs more
- * with more parameter bytes, hence two entry points: kvf_copy_few and kvf_copy_many. */
+/* Bases travel as launch parameters, so a pool keeps nothing on the device. More parameter bytes
+ * make a launch slower, and also a load that runs while the launch waits in its stream. So a kernel
+ * has entry points with room for these numbers of planes. */
 #define KVF_KERNEL_FEW_PLANES 4
+#define KVF_KERNEL_USUAL_PLANES 80
 #define KVF_KERNEL_MANY_PLANES 224
 #define KVF_KERNEL_THREADS 512
 
@@ -85,11 +87,18 @@ typedef struct kvf_kernel_bases {
     uint64_t dst, src;
 } kvf_kernel_bases;
 
-/* The single parameter of kvf_copy_many; that of kvf_copy_few is a prefix of it. */
+/* A kernel's single parameter. The entry points for fewer planes take a prefix of it. */
 typedef struct kvf_kernel_launch {
     kvf_kernel_args args;
     kvf_kernel_bases bases[KVF_KERNEL_MANY_PLANES];
 } kvf_kernel_launch;
+
+#ifdef __CUDACC__
+template <uint32_t planes> struct kvf_kernel_launch_prefix {
+    kvf_kernel_args args;
+    kvf_kernel_bases bases[planes];
+};
+#endif
 
 typedef struct kvf_kernel_piece {
     uint64_t dst, src;

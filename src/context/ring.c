@@ -51,8 +51,10 @@ kvf_status kvf_ring_allocate(kvf_device *device, const kvf_staging_rings *rings,
     for (uint32_t slot = 0; slot < rings->slots; slot++) {
         KVF_TRY(need_event(accel, &staging->filled[slot]));
         KVF_TRY(need_event(accel, &staging->emptied[slot]));
-        if (staging->streams[slot] == NULL) {
-            KVF_TRY(accel->ops->stream_create(accel, &staging->streams[slot]));
+    }
+    for (void **stream = staging->streams; stream < staging->streams + KVF_RING_STREAMS; stream++) {
+        if (*stream == NULL) {
+            KVF_TRY(accel->ops->stream_create(accel, stream));
         }
     }
     KVF_TRY(need_event(accel, &staging->begun));
@@ -70,8 +72,10 @@ void kvf_rings_close(kvf_device *device, kvf_staging_rings *rings)
         for (uint32_t slot = 0; slot < rings->slots; slot++) {
             drop_event(accel, staging->filled[slot]);
             drop_event(accel, staging->emptied[slot]);
-            if (staging->streams[slot] != NULL) {
-                accel->ops->stream_destroy(accel, staging->streams[slot]);
+        }
+        for (uint32_t turn = 0; turn < KVF_RING_STREAMS; turn++) {
+            if (staging->streams[turn] != NULL) {
+                accel->ops->stream_destroy(accel, staging->streams[turn]);
             }
         }
         drop_event(accel, staging->begun);

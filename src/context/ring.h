@@ -7,6 +7,7 @@
 
 #define KVF_MAX_RINGS 7
 #define KVF_MAX_SLOTS 8
+#define KVF_RING_STREAMS 2
 
 typedef struct kvf_staging_ring {
     pthread_mutex_t enqueuing; /* held while a copy is put on its stream */
@@ -19,10 +20,10 @@ typedef struct kvf_staging_ring {
     void *idle;        /* an event: the latest copy has left the ring */
     bool used;
 
-    /* A device ring runs its kernels beside the caller's stream, which carries the DMA. Each slot
-     * has its own stream: a busy GPU has room only between two of the model's kernels, and a stream
-     * gets one kernel into each such gap. */
-    void *streams[KVF_MAX_SLOTS];
+    /* A device ring runs its kernels beside the caller's stream, which carries the DMA. A busy GPU
+     * has room only between two of the model's kernels. One stream gets a single kernel into such a
+     * gap, and two that take turns keep it open. More would wait at once, which slows a load. */
+    void *streams[KVF_RING_STREAMS];
     void *begun; /* an event: the caller's stream has reached the latest copy */
     bool offered_to_cufile, known_to_cufile;
     void *filled[KVF_MAX_SLOTS], *emptied[KVF_MAX_SLOTS];

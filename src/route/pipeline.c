@@ -137,15 +137,16 @@ static kvf_status pass_host_ring(kvf_submit_state *submit, kvf_chunk chunk, uint
     return ACCEL(write_value, kvf_submit_flag(submit, &record->reached), index + 2, stream);
 }
 
-/* The slow stage runs on the caller's stream and the fast one on the slot's, so they overlap. */
+/* The slow stage runs on the caller's stream and the fast one on the ring's, so they overlap. */
 static kvf_status pass_device_ring(kvf_submit_state *submit, kvf_chunk chunk, uint32_t index,
                                    void *stream)
 {
     kvf_staging_ring *staging = submit->job->staging;
     bool loads = submit->job->request.slow == KVF_SRC;
     uint32_t slot = index % submit->ring.slots;
-    void *filler = loads ? stream : staging->streams[slot];
-    void *emptier = loads ? staging->streams[slot] : stream;
+    void *beside = staging->streams[index % KVF_RING_STREAMS];
+    void *filler = loads ? stream : beside;
+    void *emptier = loads ? beside : stream;
     if (index >= submit->ring.slots) {
         KVF_TRY(ACCEL(event_wait, staging->emptied[slot], filler));
     } else if (!loads) {
@@ -168,8 +169,8 @@ static kvf_status report_ring_progress(kvf_submit_state *submit, uint32_t index,
     const kvf_job *job = submit->job;
     const uint32_t slots = submit->ring.slots;
     if (job->request.slow == KVF_SRC) {
-        stream = job->staging->streams[index % slots];
-        for (uint32_t back = 1; back < slots && back <= index; back++) {
+        stream = job->staging->streams[index % KVF_RING_STREAMS];
+        for (uint32_t back = 1; back < KVF_RING_STREAMS && back <= index; back++) {
             KVF_TRY(ACCEL(event_wait, job->staging->emptied[(index - back) % slots], stream));
         }
     }
@@ -223,9 +224,9 @@ static void through_ring(kvf_submit_state *submit, void *stream)
     if (submit->ring_place == KVF_HOST && (offloads || failed)) {
         make_stream_wait_for_work(submit, submit->ring.chunks, stream);
     } else if (submit->ring_place == KVF_DEVICE && (!offloads || failed)) {
-        for (uint32_t slot = 0; slot < kvf_min(submit->ring.slots, submit->ring.chunks); slot++) {
-            void *beside = staging->streams[slot];
-            or_wait(submit, kvf_device_order(submit->device, stream, beside, staging->filled[slot]),
+        for (uint32_t turn = 0; turn < kvf_min(KVF_RING_STREAMS, submit->ring.chunks); turn++) {
+            void *beside = staging->streams[turn];
+            or_wait(submit, kvf_device_order(submit->device, stream, beside, staging->filled[turn]),
                     beside);
         }
     }

@@ -1,21 +1,22 @@
-/* Modules and launches. Whatever the image, a module has the library's four kernels and no other.
- */
+/* Modules and launches. Whatever the image, a module has the library's kernels and no other. */
 #include "accel/kernel_args.h"
 #include "fake_cuda/fake_cuda.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_MODULES = 64, KERNELS = 4 };
+enum { MAX_MODULES = 64, KERNELS = 6 };
 
 static const struct {
     const char *name;
     uint32_t planes;
     bool codes, unpacks;
 } kernels[KERNELS] = {{"kvf_copy_few", KVF_KERNEL_FEW_PLANES, false, false},
+                      {"kvf_copy_usual", KVF_KERNEL_USUAL_PLANES, false, false},
                       {"kvf_copy_many", KVF_KERNEL_MANY_PLANES, false, false},
                       {"kvf_pack", KVF_KERNEL_MANY_PLANES, true, false},
-                      {"kvf_unpack", KVF_KERNEL_MANY_PLANES, true, true}};
+                      {"kvf_unpack_usual", KVF_KERNEL_USUAL_PLANES, true, true},
+                      {"kvf_unpack_many", KVF_KERNEL_MANY_PLANES, true, true}};
 
 typedef struct loaded_module {
     bool open;

@@ -66,7 +66,7 @@ def oldest_assembler():
     ("binary", "kernel"),
     [
         (kvferry._native.__file__, "kvf_copy_many"),
-        (kvferry._native.__file__, "kvf_unpack"),
+        (kvferry._native.__file__, "kvf_unpack_many"),
         (BUILD / "kvferry", "bench_check"),
     ],
     ids=["copies", "packing", "benchmark"],

@@ -11,11 +11,25 @@
 
 extern const kvf_cuda_image kvf_cuda_copy_image, kvf_cuda_packing_image;
 
+typedef enum kernel_kind { COPY, PACK, UNPACK } kernel_kind;
+
+/* A launch takes the first of its kind that has room for its planes. */
+static const struct {
+    const char *name;
+    kernel_kind kind;
+    uint32_t planes;
+} entry_points[] = {{"kvf_copy_few", COPY, KVF_KERNEL_FEW_PLANES},
+                    {"kvf_copy_usual", COPY, KVF_KERNEL_USUAL_PLANES},
+                    {"kvf_copy_many", COPY, KVF_KERNEL_MANY_PLANES},
+                    {"kvf_pack", PACK, KVF_KERNEL_MANY_PLANES},
+                    {"kvf_unpack_usual", UNPACK, KVF_KERNEL_USUAL_PLANES},
+                    {"kvf_unpack_many", UNPACK, KVF_KERNEL_MANY_PLANES}};
+
 typedef struct cuda_device {
     int handle;
     void *context; /* the primary context, which frameworks use too */
     void *module, *packing_module;
-    void *copy_few, *copy_many, *pack, *unpack;
+    void *functions[KVF_LENGTH(entry_points)];
     kvf_launcher *launcher;
     char no_kernels[160];
 } cuda_device;
@@ -110,10 +124,11 @@ static kvf_status load_kernels(kvf_accel *accel, cuda_device *device)
 {
     KVF_TRY(load_module(accel, &kvf_cuda_copy_image, &device->module));
     KVF_TRY(load_module(accel, &kvf_cuda_packing_image, &device->packing_module));
-    KVF_TRY(CALL(cuModuleGetFunction, &device->pack, device->packing_module, "kvf_pack"));
-    KVF_TRY(CALL(cuModuleGetFunction, &device->unpack, device->packing_module, "kvf_unpack"));
-    KVF_TRY(CALL(cuModuleGetFunction, &device->copy_few, device->module, "kvf_copy_few"));
-    return CALL(cuModuleGetFunction, &device->copy_many, device->module, "kvf_copy_many");
+    for (size_t i = 0; i < KVF_LENGTH(entry_points); i++) {
+        void *module = entry_points[i].kind == COPY ? device->module : device->packing_module;
+        KVF_TRY(CALL(cuModuleGetFunction, &device->functions[i], module, entry_points[i].name));
+    }
+    return KVF_OK;
 }
 
 static kvf_status attach(kvf_accel *accel, int ordinal, const char **no_kernels)
@@ -146,7 +161,8 @@ static kvf_status attach(kvf_accel *accel, int ordinal, const char **no_kernels)
                      "the kernels do not load on device %d: %.100s", ordinal, kvf_last_error());
         }
     }
-    *no_kernels = device->copy_many != NULL   ? NULL
+    bool loaded = device->functions[KVF_LENGTH(entry_points) - 1] != NULL;
+    *no_kernels = loaded                      ? NULL
                   : accel->no_kernels != NULL ? accel->no_kernels
                                               : device->no_kernels;
     return KVF_OK;
@@ -401,9 +417,12 @@ static kvf_status launch(kvf_accel *accel, int ordinal, kvf_kernel_launch *param
 {
     const cuda_device *device = device_of(accel, ordinal);
     const kvf_kernel_args *args = &parameter->args;
-    void *copier = args->planes <= KVF_KERNEL_FEW_PLANES ? device->copy_few : device->copy_many;
-    void *packer = args->packing.unpack ? device->unpack : device->pack;
-    kvf_cu_kernel_node kernel = {.function = args->packing.code != 0 ? packer : copier,
+    kernel_kind kind = args->packing.code == 0 ? COPY : args->packing.unpack ? UNPACK : PACK;
+    size_t entry = 0;
+    while (entry_points[entry].kind != kind || entry_points[entry].planes < args->planes) {
+        entry++;
+    }
+    kvf_cu_kernel_node kernel = {.function = device->functions[entry],
                                  .grid = {blocks, 1, 1},
                                  .block = {KVF_KERNEL_THREADS, 1, 1},
                                  .parameters = (void *[]){parameter}};

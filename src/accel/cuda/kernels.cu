@@ -125,13 +125,14 @@ __device__ __forceinline__ void copy(const kvf_kernel_args &args, const kvf_kern
 
 } // namespace
 
-struct kvf_kernel_launch_few {
-    kvf_kernel_args args;
-    kvf_kernel_bases bases[KVF_KERNEL_FEW_PLANES];
-};
+extern "C" __global__ void __launch_bounds__(KVF_KERNEL_THREADS)
+    kvf_copy_few(const __grid_constant__ kvf_kernel_launch_prefix<KVF_KERNEL_FEW_PLANES> launch)
+{
+    copy(launch.args, launch.bases);
+}
 
 extern "C" __global__ void __launch_bounds__(KVF_KERNEL_THREADS)
-    kvf_copy_few(const __grid_constant__ kvf_kernel_launch_few launch)
+    kvf_copy_usual(const __grid_constant__ kvf_kernel_launch_prefix<KVF_KERNEL_USUAL_PLANES> launch)
 {
     copy(launch.args, launch.bases);
 }

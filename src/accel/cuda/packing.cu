@@ -358,8 +358,8 @@ INLINE bool unpack(const ThreadGroup &threads, const kvf_kernel_args &args,
     return true;
 }
 
-template <uint32_t code, bool unpacking>
-INLINE void code_blocks(const ThreadGroup &threads, const kvf_kernel_launch &launch)
+template <uint32_t code, bool unpacking, typename Launch>
+INLINE void code_blocks(const ThreadGroup &threads, const Launch &launch)
 {
     const kvf_kernel_args &args = launch.args;
     for (uint64_t index = blockIdx.x * KVF_KERNEL_THREAD_GROUPS + threadIdx.x / thread_group_size;
@@ -383,7 +383,7 @@ INLINE void code_blocks(const ThreadGroup &threads, const kvf_kernel_launch &lau
     }
 }
 
-template <bool unpacking> INLINE void run(const kvf_kernel_launch &launch)
+template <bool unpacking, typename Launch> INLINE void run(const Launch &launch)
 {
     __shared__ Shared shared[KVF_KERNEL_THREAD_GROUPS];
     const uint32_t index = threadIdx.x / thread_group_size;
@@ -409,8 +409,14 @@ extern "C" __global__ void __launch_bounds__(KVF_KERNEL_THREADS, 2)
     run<false>(launch);
 }
 
+extern "C" __global__ void __launch_bounds__(KVF_KERNEL_THREADS, 2) kvf_unpack_usual(
+    const __grid_constant__ kvf_kernel_launch_prefix<KVF_KERNEL_USUAL_PLANES> launch)
+{
+    run<true>(launch);
+}
+
 extern "C" __global__ void __launch_bounds__(KVF_KERNEL_THREADS, 2)
-    kvf_unpack(const __grid_constant__ kvf_kernel_launch launch)
+    kvf_unpack_many(const __grid_constant__ kvf_kernel_launch launch)
 {
     run<true>(launch);
 }
