@@ -14,38 +14,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PLANES, PIECE_VALUES = 64, 16384  # Llama-3.1-8B, in pages of 16 tokens
+PLANES, PAGE_TOKENS, PIECE_VALUES = 64, 16, 16384  # Llama-3.1-8B
 SMALL_CALLS, SMALL_ROUNDS_FACTOR = 200, 8
-GEMMS = 30
+SERVING = Path(__file__).resolve().parent / "serving"
 
 
 class Case(NamedTuple):
     call: Callable[[], object]
     repeats: int = 1
-    start_model: Callable[[], object] = tuple
-
-
-def gemm_starter() -> Callable[[], None]:
-    """Enqueues GEMMs like those of a prefill, which outlast one copy."""
-    import torch
-
-    left = torch.randn(4096, 4096, device="cuda").bfloat16()
-    right = torch.randn(4096, 14336, device="cuda").bfloat16()
-    product, stream = left @ right, torch.cuda.Stream()
-
-    def start() -> None:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for _ in range(GEMMS):
-                torch.mm(left, right, out=product)
-
-    return start
+    model: Any = None  # a ModelLoop that runs beside it
 
 
 def make_cases(folder: Path) -> tuple[dict[str, Case], Callable[[], None]]:
     """The cases, and the wait for their stream. Every round trip has been checked."""
     import numpy as np
     import torch
+    from beside_model import make_loops
 
     import kvferry
     from kvferry.compat.vllm import swap_blocks_batch
@@ -70,19 +54,24 @@ def make_cases(folder: Path) -> tuple[dict[str, Case], Callable[[], None]]:
     def copy(*sides: Any, **options: Any) -> None:
         context.copy(*sides, **options).wait()
 
+    sides = {name: ((pool, slots), (cache, ids)) for name, pool in pools.items()}
+    by_token = context.pool(list(values.view(PLANES, 2 * items * PAGE_TOKENS, -1)))
+    tokens = (ids[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
+    apart = (context.host_pool(by_token, by_token.items), 2 * np.arange(len(tokens)))
+    sides["128 KiB"] = (apart, (by_token, tokens))
+
     cases, expected = {}, values.clone()
-    for name, pool in pools.items():
-        store = cases[f"{name} store"] = Case(functools.partial(copy, pool, slots, cache, ids))
-        load = cases[f"{name} load"] = Case(functools.partial(copy, cache, ids, pool, slots))
+    for name, (slow, fast) in sides.items():
+        store = cases[f"{name} store"] = Case(functools.partial(copy, *slow, *fast))
+        load = cases[f"{name} load"] = Case(functools.partial(copy, *fast, *slow))
         store.call()
         values[:, ids] = 0
         load.call()
         if not torch.equal(values, expected):
             sys.exit(f"the {name} pool gave wrong bytes")
-    if on_gpu:
-        start_gemms = gemm_starter()
-        for way in ("store", "load"):
-            cases[f"{way} beside GEMMs"] = Case(cases[f"raw {way}"].call, start_model=start_gemms)
+    for work, model in make_loops().items() if on_gpu else ():
+        for name in ("raw store", "raw load", "packed load"):
+            cases[f"{name} beside a {work}"] = Case(cases[name].call, model=model)
     small = (cache, ids[:1], pools["raw"], slots[:1])
     pinned = torch.empty(PIECE_VALUES, dtype=values.dtype, pin_memory=on_gpu)
     batch = [torch.tensor([word]) for word in (values.data_ptr(), pinned.data_ptr(), pinned.nbytes)]
@@ -99,16 +88,16 @@ def serve() -> None:
         cores = os.sched_getaffinity(0)
         print(*cases, sep=",", flush=True)
         for name in sys.stdin:
-            call, repeats, start_model = cases[name.strip()]
+            call, repeats, model = cases[name.strip()]
             # A small call's time depends on its core by more than any change of the code.
             os.sched_setaffinity(0, {max(cores)} if repeats > 1 else cores)
             for _ in range(2):  # the first warms up after another process's turn
-                start_model()
                 start = time.perf_counter()
                 for _ in range(repeats):
                     call()
                 synchronize()
-            print((time.perf_counter() - start) / repeats * 1e6, flush=True)
+            seconds = (time.perf_counter() - start) / repeats
+            print((model.run(call)[1] if model else seconds) * 1e6, flush=True)
 
 
 def answer(child: Any, question: str | None = None) -> str:
@@ -124,7 +113,7 @@ def compare(old: Path, new: Path, rounds: int) -> None:
                 subprocess.Popen(
                     [sys.executable, "-c", "import compare_builds; compare_builds.serve()"],
                     cwd=Path(__file__).parent,
-                    env=os.environ | {"PYTHONPATH": str(site.resolve())},
+                    env=os.environ | {"PYTHONPATH": f"{site.resolve()}:{SERVING}"},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -133,7 +122,7 @@ def compare(old: Path, new: Path, rounds: int) -> None:
             for site in (old, old, new, new)
         ]
         names = [answer(child) for child in children]
-        print(f"{'microseconds':20}{'old':>10}{'old':>10}{'new':>10}{'new':>10}{'new / old':>11}")
+        print(f"{'microseconds':34}{'old':>10}{'old':>10}{'new':>10}{'new':>10}{'new / old':>11}")
         for name in names[0].split(","):
             times: list[list[float]] = [[] for _ in children]
             for turn in range(rounds * (SMALL_ROUNDS_FACTOR if name.startswith("small") else 1)):
@@ -141,7 +130,7 @@ def compare(old: Path, new: Path, rounds: int) -> None:
                     times[index].append(float(answer(children[index], name)))
             medians = [statistics.median(own) for own in times]
             columns = "".join(f"{median:10.2f}" for median in medians)
-            print(f"{name:20}{columns}{sum(medians[2:]) / sum(medians[:2]):11.3f}", flush=True)
+            print(f"{name:34}{columns}{sum(medians[2:]) / sum(medians[:2]):11.3f}", flush=True)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ def test_every_case_gets_four_times_and_a_ratio():
     result = compare(SITE, SITE, "--rounds=1")
     assert result.returncode == 0, result.stderr
     rows = [line.rsplit(maxsplit=5) for line in result.stdout.splitlines()[1:]]
-    assert len(rows) == (13 if torch.cuda.is_available() else 11)
+    assert len(rows) == (22 if torch.cuda.is_available() else 13)
     assert all(float(figure) > 0 for row in rows for figure in row[1:])
 
 
