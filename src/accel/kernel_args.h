@@ -32,7 +32,7 @@ typedef struct __attribute__((aligned(16))) kvf_bad_id {
 
 enum { KVF_BAD_DST = 1, KVF_BAD_SRC = 2, KVF_BAD_BLOCK = 3 /* the source item is damaged */ };
 
-/* For kvf_pack and kvf_unpack, whose pieces are blocks. The packed one of `dst` and `src` holds the
+/* For packing and unpacking, whose pieces are blocks. The packed one of `dst` and `src` holds the
  * heads; the tails are at tails + item * item_stride + plane * plane_stride + block * block_stride.
  * With extents, kvf_kernel_tail goes on from that place. */
 typedef struct kvf_kernel_packing {

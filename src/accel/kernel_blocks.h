@@ -1,4 +1,4 @@
-/* Which block each piece of kvf_pack and kvf_unpack stands for. */
+/* Which block each piece of the packing kernels stands for. */
 #ifndef KVF_ACCEL_KERNEL_BLOCKS_H
 #define KVF_ACCEL_KERNEL_BLOCKS_H
 

@@ -22,7 +22,7 @@ typedef struct kvf_staging_ring {
 
     /* A device ring runs its kernels beside the caller's stream, which carries the DMA. A busy GPU
      * has room only between two of the model's kernels. One stream gets a single kernel into such a
-     * gap, and two that take turns keep it open. More would wait at once, which slows a load. */
+     * gap; two that take turns get in all that are ready. Further waiting streams slow a load. */
     void *streams[KVF_RING_STREAMS];
     void *begun; /* an event: the caller's stream has reached the latest copy */
     bool offered_to_cufile, known_to_cufile;
