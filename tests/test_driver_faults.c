@@ -181,6 +181,20 @@ TEST(kernels_are_launched_as_graphs_unless_there_is_no_memory_for_one)
     assert_int_equal(fake.calls("cuLaunchKernel"), 1);
 }
 
+/* More waiting streams, or longer parameters, slow a real GPU's load. */
+TEST(a_staged_load_adds_two_streams_and_takes_the_smallest_entry_point)
+{
+    need_kernels();
+    request copy = whole_copy(pool_new(ON_DEVICE, 4, 64, 512), pool_new(PINNED, 4, 64, 512));
+    copy.options.route = KVF_ROUTE_DMA;
+    assert_copy(&copy);
+    int64_t streams = fake.get("streams");
+    copy.options.route = KVF_ROUTE_STAGED;
+    assert_copy(&copy);
+    assert_int_equal(fake.get("streams") - streams, 2);
+    assert_int_equal(fake.get("largest_entry_point"), 80);
+}
+
 TEST(the_no_kernel_mode_holds_on_every_way)
 {
     EACH_WAY(path)
@@ -512,6 +526,7 @@ int main(void)
         CASE(every_kernel_obeys_the_block_cap),
         CASE(what_a_context_favors_decides_how_much_of_the_device_a_store_takes),
         CASE(the_child_of_a_fork_leaves_the_parents_driver_alone),
+        CASE(a_staged_load_adds_two_streams_and_takes_the_smallest_entry_point),
         CASE(the_no_kernel_mode_holds_on_every_way),
         CASE(one_failed_copy_does_not_take_the_engine_down),
         CASE(any_one_driver_call_of_a_copy_may_fail),

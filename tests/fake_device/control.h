@@ -28,6 +28,7 @@
     X(PAGEABLE_COPIES, 0)                                                                          \
     X(CAPTURED_OPERATIONS, 0)                                                                      \
     X(LARGEST_GRID, 0)                                                                             \
+    X(LARGEST_ENTRY_POINT, 0) /* in planes */                                                      \
     X(LARGEST_BATCH, 0)                                                                            \
     X(LARGEST_REGISTRATION, 0)                                                                     \
     X(COLD_PAGES, 0)      /* pages that were not resident when they were registered */             \

@@ -320,6 +320,7 @@ const char *fake_kernel_launch(fake_stream *stream, const void *parameter, uint3
     }
     if (problem == NULL) {
         fake_raise(FAKE_LARGEST_GRID, blocks);
+        fake_raise(FAKE_LARGEST_ENTRY_POINT, max_planes);
         fake_stream_run(stream, run_kernel, &run, sizeof run);
     }
     return problem;
